@@ -1,0 +1,1 @@
+"""The trtllmd and trtllmctl commands."""

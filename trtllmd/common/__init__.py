@@ -1,0 +1,1 @@
+"""Small helpers for every layer. Standard library only, except `record`."""

@@ -1,0 +1,1 @@
+"""A demonstration on a real Triton that needs no GPU."""

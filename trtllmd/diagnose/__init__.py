@@ -1,0 +1,1 @@
+"""Checks before a launch, and causes after a failure."""

@@ -1,0 +1,1 @@
+"""The GPU inventory, its topology and the NVML monitor."""

@@ -1,0 +1,1 @@
+"""Joins settings, models and the plan into one blueprint for each slot."""

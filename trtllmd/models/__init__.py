@@ -1,0 +1,1 @@
+"""Reads a Triton model repository."""

@@ -1,0 +1,1 @@
+"""Assigns GPUs, ports, CPUs and names. Pure: no I/O."""

@@ -1,0 +1,39 @@
+"""What the plan gives to a slot."""
+
+from trtllmd.common.record import Record
+
+
+class AssignedGpu(Record):
+    index: int | None  # None while the card is missing
+    uuid: str
+
+
+class Assignment(Record):
+    gpus: tuple[AssignedGpu, ...] = ()
+    shared: bool = False
+    visible_devices: str = ""  # the value of CUDA_VISIBLE_DEVICES
+    ports: dict[str, int] = {}  # name: the first port of its run
+    port_counts: dict[str, int] = {}  # only runs longer than one
+    cpus: tuple[int, ...] = ()  # empty: inherit the daemon's
+    shm_prefix: str = ""
+    tmp_dir: str = ""
+    mpi_job: str = ""  # the value of PMIX_SERVER_NSPACE
+    why: str = ""
+    unplaced: str = ""  # why the slot can't have its GPUs now
+
+    def all_ports(self) -> set[int]:
+        return {
+            first + offset
+            for name, first in self.ports.items()
+            for offset in range(self.port_counts.get(name, 1))
+        }
+
+    def clash(self, other: "Assignment") -> str:
+        """Name something that both need for themselves, if there is any."""
+        if not (self.shared and other.shared):
+            theirs = {gpu.uuid for gpu in other.gpus}
+            for gpu in self.gpus:
+                if gpu.uuid in theirs:
+                    return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"
+        ports = self.all_ports() & other.all_ports()
+        return f"port {min(ports)}" if ports else ""

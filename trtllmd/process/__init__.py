@@ -1,0 +1,1 @@
+"""Starts, finds and ends processes: the keeper, the shim, groups and cgroups."""

@@ -1,0 +1,1 @@
+"""The life of each slot, and of the node."""

@@ -1,0 +1,138 @@
+"""Processes as /proc shows them. The shim imports this, so it imports next to nothing."""
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+else:
+    import _signal as signal  # `signal` brings in `enum`, which costs a launch 6 ms
+
+# Linux has ignored this limit since 2.4, yet every child inherits it, whatever it does to its
+# session, parent or environment. A launch's own number in it marks the launch's processes.
+MARKER_LIMIT = 10  # RLIMIT_LOCKS
+
+
+class Process:
+    """One reading of /proc/PID/stat. A pid can be reused; a pid with its start time is not."""
+
+    __slots__ = ("name", "parent", "pid", "start", "state", "threads")
+
+    def __init__(self, pid: int, stat: bytes) -> None:
+        head, _, tail = stat.rpartition(b")")
+        fields = tail.split()
+        self.pid = pid
+        self.name = head.partition(b"(")[2].decode(errors="replace")
+        self.state = fields[0].decode()
+        self.parent = int(fields[1])
+        self.threads = int(fields[17])
+        self.start = int(fields[19])
+
+    @property
+    def alive(self) -> bool:
+        # A dying server shows as a zombie while its other threads still hold its GPU memory.
+        return self.state not in "ZX" or self.threads > 1
+
+
+def read(pid: int, name: str) -> bytes:
+    """A file of /proc/PID, or nothing if the process is gone or not ours to see."""
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def find(pid: int, start: int | None = None) -> Process | None:
+    stat = read(pid, "stat")
+    process = Process(pid, stat) if stat else None
+    return process if process and start in (None, process.start) else None
+
+
+def running(pid: int, start: int) -> bool:
+    process = find(pid, start)
+    return process is not None and process.alive
+
+
+def everyone() -> list[Process]:
+    return [p for name in os.listdir("/proc") if name.isdigit() and (p := find(int(name)))]
+
+
+def descendants(roots: list[int], among: list[Process]) -> list[Process]:
+    """Parents come before their children."""
+    children: dict[int, list[Process]] = {}
+    for process in among:
+        children.setdefault(process.parent, []).append(process)
+    found = [child for root in roots for child in children.pop(root, ())]
+    for process in found:
+        found.extend(children.pop(process.pid, ()))
+    return found
+
+
+def family(pid: int) -> list[Process]:
+    """The descendants of `pid`, without reading all of /proc. May miss one in a changing tree."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return descendants([pid], everyone())
+    found = []
+    parents = [pid]
+    for parent in parents:
+        try:
+            threads = os.listdir(f"/proc/{parent}/task")
+        except OSError:
+            continue
+        for thread in threads:
+            for child in map(int, read(parent, f"task/{thread}/children").split()):
+                if child not in parents and (p := find(child)) and p.parent == parent:
+                    found.append(p)
+                    parents.append(child)
+    return found
+
+
+def environment(pid: int) -> dict[str, str]:
+    pairs = (os.fsdecode(entry).partition("=") for entry in read(pid, "environ").split(b"\0"))
+    return {name: value for name, _, value in pairs}
+
+
+def command_line(pid: int) -> list[str]:
+    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
+
+
+def marker(pid: int) -> int | None:
+    limit = read(pid, "limits").partition(b"Max file locks")[2].split(None, 1)
+    return int(limit[0]) if limit and limit[0].isdigit() else None
+
+
+def catches(pid: int, signum: int) -> bool:
+    mask = read(pid, "status").partition(b"\nSigCgt:")[2].split(None, 1)
+    return bool(mask and int(mask[0], 16) >> (signum - 1) & 1)
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def open_pidfd(pid: int) -> int | None:
+    """None if the process is gone, or the kernel (before 5.3) or this Python has no pidfds."""
+    try:
+        return os.pidfd_open(pid)
+    except (OSError, AttributeError):
+        return None
+
+
+def send(pid: int, start: int, signum: int) -> bool:
+    """Signal that very process, never a later owner of its pid."""
+    pidfd = open_pidfd(pid)
+    try:
+        if find(pid, start) is None:
+            return False
+        if pidfd is None:
+            os.kill(pid, signum)
+        else:
+            signal.pidfd_send_signal(pidfd, signum)
+    except OSError:
+        return False
+    finally:
+        if pidfd is not None:
+            os.close(pidfd)
+    return True

@@ -1,6 +1,97 @@
 """Durations, sizes and ranges as people write and read them."""
 
+import re
 from collections.abc import Iterable
+
+from trtllmd.common.text import printable, shorten
+
+_NUMBER = r"([0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("ms msec millisecond milliseconds", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    )
+    for name in names.split()
+}
+_LONGEST = 365 * 86400
+_LARGEST = 2**60
+_HIGHEST = 65535
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from 90, "90", "500ms" or "1h30m"."""
+    seconds = _plain_number(value)
+    if seconds is None and isinstance(value, str):
+        part = rf"{_NUMBER}\s*([a-z]+)\s*"
+        text = value.strip().lower()
+        terms = re.findall(part, text) if re.fullmatch(f"(?:{part}){{1,5}}", text) else []
+        if terms and all(unit in _SECONDS for _, unit in terms):
+            seconds = round(sum(float(number) * _SECONDS[unit] for number, unit in terms), 9)
+    if seconds is None:
+        raise ValueError(
+            f'{quoted(value)} is not a duration. Write seconds, or "500ms", "90s", "1h30m".'
+        )
+    if not 0 <= seconds <= _LONGEST:
+        raise ValueError(f"{quoted(value)} is out of range. Write a duration from 0 to 365d.")
+    return float(seconds)
+
+
+def parse_size(value: object) -> int:
+    """Bytes. As in GNU tools, "2G" and "2GiB" count in 1024s and "2GB" in 1000s."""
+    size = _plain_number(value)
+    if size is not None and size % 1:
+        size = None
+    elif isinstance(value, str) and (
+        found := re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(i?b?)|b)", value.strip().lower())
+    ):
+        power = "kmgtp".index(found[2]) + 1 if found[2] else 0
+        size = float(found[1]) * (1000 if found[3] == "b" else 1024) ** power
+    if size is None:
+        raise ValueError(f'{quoted(value)} is not a size. Write bytes, or "100MiB", "2G".')
+    if not 0 <= size <= _LARGEST:
+        raise ValueError(f"{quoted(value)} is out of range. Write a size from 0 to 1024PiB.")
+    return round(size)
+
+
+def parse_ranges(text: str) -> list[int]:
+    """[0, 1, 2, 3, 6] from "0-3,6", in the order written and with any repeats."""
+    numbers: list[int] = []
+    dashed = text.replace("\N{EN DASH}", "-")  # what word processors make of 0-3
+    for item in "-".join(side.strip() for side in dashed.split("-")).replace(",", " ").split():
+        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", item)
+        if not found:
+            raise ValueError(f'{quoted(item)} is not a number or a range. Write "0-3,6".')
+        first, last = int(found[1]), int(found[2] or found[1])
+        if first > last:
+            raise ValueError(f'{quoted(item)} runs backwards. Write "{last}-{first}".')
+        if last > _HIGHEST or len(numbers) + last - first > _HIGHEST:
+            raise ValueError(f"{quoted(item)} goes too far. The limit is {_HIGHEST}.")
+        numbers += range(first, last + 1)
+    return numbers
+
+
+def quoted(value: object) -> str:
+    """A value that the user wrote, short and safe enough to repeat in a message."""
+    if isinstance(value, str):
+        return f'"{printable(shorten(value, 60))}"'
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int) and abs(value) >= 10**30:
+        return "this number"  # Python refuses to print the very long ones
+    if isinstance(value, list | dict):  # may hold a secret
+        return "a list" if isinstance(value, list) else "a table"
+    return shorten(str(value), 60)
+
+
+def _plain_number(value: object) -> float | None:
+    if isinstance(value, str):
+        found = re.fullmatch(f"-?{_NUMBER}", value.strip())
+        return float(found[0]) if found else None
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
 
 
 def format_duration(seconds: float) -> str:

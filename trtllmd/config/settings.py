@@ -1,48 +1,78 @@
-"""The settings, after defaults, replicas and includes are applied. Paths are absolute."""
+"""The settings, after defaults, replicas and includes are applied. Paths are absolute.
 
-from typing import Literal
+A field with a `Key` can be set in the config. The models themselves hold only normal forms, so
+that stored settings load again without the files that they came from.
+"""
+
+# ruff: noqa: RUF012 - pydantic copies mutable defaults
+
+from typing import Annotated, Literal, get_args
 
 from trtllmd.common.record import Record
+from trtllmd.config import argv, kinds, resources
+from trtllmd.config.keys import ENV, EXTRA_PORTS, PORTS, Key, Section, keys_of
+from trtllmd.config.kinds import DELAY, PATH, PERIOD, boolean, choice, integer
+from trtllmd.config.limits import MAX_SLOTS
 
 RuntimeName = Literal["triton", "trtllm-serve", "command"]
 Mode = Literal["leader", "orchestrator", "llmapi"]
+Policy = Literal["always", "on-failure", "never"]
+Words = tuple[str, ...]
+
+_COUNT = integer(1, 1_000_000_000)
+_TRITON = ("triton",)
 
 
 class RestartSettings(Record):
-    policy: Literal["always", "on-failure", "never"] = "always"
-    backoff: float = 1.0
-    backoff_max: float = 300.0
-    max_failures: int = 5
-    stable_after: float = 120.0
+    policy: Annotated[
+        Policy, Key(choice(get_args(Policy)), "When a group that has ended is started again.")
+    ] = "always"
+    backoff: Annotated[float, Key(DELAY, "The first wait after a failure. It doubles.")] = 1.0
+    backoff_max: Annotated[float, Key(DELAY, "The longest wait between two starts.")] = 300.0
+    max_failures: Annotated[int, Key(_COUNT, "Failures in a row that make a slot failed.")] = 5
+    stable_after: Annotated[
+        float, Key(DELAY, "Time ready after which earlier failures are forgotten.")
+    ] = 120.0
 
 
 class InferenceSettings(Record):
-    enabled: bool = True
-    path: str | None = None
-    body: str | None = None
-    expect: str | None = None
-    interval: float = 30.0
-    timeout: float = 30.0
+    enabled: Annotated[bool, Key(boolean, "Whether inference probes are sent.")] = True
+    path: Annotated[str | None, Key(kinds.route, "The route of the request.")] = None
+    body: Annotated[
+        str | None, Key(kinds.body, "JSON to POST, as a table or a string. Without one, a GET.")
+    ] = None
+    expect: Annotated[str | None, Key(kinds.TEXT, "Text that the reply must contain.")] = None
+    interval: Annotated[float, Key(PERIOD, "Time between inference probes.")] = 30.0
+    timeout: Annotated[float, Key(PERIOD, "How long an inference probe may take.")] = 30.0
 
 
 class ProgressSettings(Record):
-    path: str = "/metrics"
-    counters: tuple[str, ...] = ()
+    path: Annotated[str, Key(kinds.route, "The route of the server's metrics.")] = "/metrics"
+    counters: Annotated[
+        Words, Key(kinds.names, "Prometheus counters that advance while the server works.")
+    ] = ()
 
 
 class HealthSettings(Record):
-    path: str | None = None
-    interval: float = 5.0
-    timeout: float = 5.0
-    failures: int = 3
-    inference: InferenceSettings = InferenceSettings()
-    progress: ProgressSettings = ProgressSettings()
+    path: Annotated[str | None, Key(kinds.route, "The route that says the server is ready.")] = None
+    interval: Annotated[float, Key(PERIOD, "Time between health probes.")] = 5.0
+    timeout: Annotated[float, Key(PERIOD, "How long a health probe may take.")] = 5.0
+    failures: Annotated[int, Key(_COUNT, "Failed probes in a row that end the group.")] = 3
+    inference: Annotated[
+        InferenceSettings,
+        Key(Section(InferenceSettings, "enabled"), "A real request as a probe, or false."),
+    ] = InferenceSettings()
+    progress: Annotated[
+        ProgressSettings, Key(Section(ProgressSettings), "How to tell busy from hung.")
+    ] = ProgressSettings()
 
 
 class HookSettings(Record):
-    on_event: tuple[str, ...] = ()
-    post_stop: tuple[str, ...] = ()
-    timeout: float = 30.0
+    on_event: Annotated[
+        Words, Key(argv.command, "Runs on each event, which it gets as JSON on stdin.")
+    ] = ()
+    post_stop: Annotated[Words, Key(argv.command, "Runs after a group has ended.")] = ()
+    timeout: Annotated[float, Key(PERIOD, "How long a hook may run.")] = 30.0
 
 
 class SlotSettings(Record):
@@ -51,54 +81,121 @@ class SlotSettings(Record):
     # The variables that `env_file` held when the config was read. All are secret.
     env_file_values: dict[str, str] = {}
 
-    runtime: RuntimeName = "triton"
-    gpus: int | tuple[int | str, ...] | None = None
-    share_gpus: bool = False
-    ranks: int | None = None
-    address: str = "127.0.0.1"
-    ports: dict[str, int] = {}
-    extra_ports: dict[str, int] = {}  # name: how many in a row
-    model_repository: str | None = None
-    mode: Mode | None = None
-    worker_models: tuple[str, ...] | None = None
-    spawn_workers: bool | None = None
-    mpi: bool | None = None
-    auto_complete: bool | None = None
-    rank0_args: tuple[str, ...] = ()
-    rank_wrapper: tuple[str, ...] = ()
-    model: str | None = None
-    command: tuple[str, ...] = ()
-    executable: str | None = None
-    args: tuple[str, ...] = ()
-    wrapper: tuple[str, ...] = ()
-    env: dict[str, str] = {}
-    env_file: str | None = None
-    workdir: str = "/"
-    cpus: tuple[int, ...] | None = None
-    memory_max: int | None = None
-    autostart: bool = True
-    start_timeout: float = 1800.0
-    stop_timeout: float = 60.0
-    drain_delay: float = 0.0
-    restart: RestartSettings = RestartSettings()
-    health: HealthSettings = HealthSettings()
-    hooks: HookSettings = HookSettings()
+    runtime: Annotated[RuntimeName, Key(choice(get_args(RuntimeName)), "The kind of server.")] = (
+        "triton"
+    )
+    gpus: Annotated[
+        int | tuple[int | str, ...] | None,
+        Key(resources.gpus, "A count of GPUs, or a list of indices or UUIDs."),
+    ] = None
+    share_gpus: Annotated[
+        bool, Key(boolean, "Lets the slot overlap with others that also say so.")
+    ] = False
+    ranks: Annotated[
+        int | None, Key(integer(1, 1024), "The number of MPI ranks.", ("triton", "command"))
+    ] = None
+    address: Annotated[str, Key(resources.address, "The IP address that the server binds.")] = (
+        resources.LOOPBACK
+    )
+    ports: Annotated[dict[str, int], Key(PORTS, "Pins any of http, grpc and metrics.")] = {}
+    extra_ports: Annotated[
+        dict[str, int],
+        Key(EXTRA_PORTS, "More ports, as {NAME_port}: names, or how many in a row by name."),
+    ] = {}
+    model_repository: Annotated[
+        str | None, Key(kinds.location, "Triton's model repository: a folder or a URL.", _TRITON)
+    ] = None
+    mode: Annotated[
+        Mode | None, Key(choice(get_args(Mode)), "How TensorRT-LLM gets its workers.", _TRITON)
+    ] = None
+    worker_models: Annotated[
+        Words | None, Key(kinds.names, "The models that ranks above 0 load.", _TRITON)
+    ] = None
+    spawn_workers: Annotated[
+        bool | None, Key(boolean, "Whether the orchestrator spawns its own workers.", _TRITON)
+    ] = None
+    mpi: Annotated[bool | None, Key(boolean, "Whether Triton runs under mpirun.", _TRITON)] = None
+    auto_complete: Annotated[
+        bool | None, Key(boolean, "Whether Triton completes model configs.", _TRITON)
+    ] = None
+    rank0_args: Annotated[Words, Key(argv.arguments, "Arguments for rank 0 only.", _TRITON)] = ()
+    rank_wrapper: Annotated[
+        Words, Key(argv.command, "Goes before each rank's tritonserver.", _TRITON)
+    ] = ()
+    model: Annotated[
+        str | None, Key(kinds.model, "A model's folder, or its id on the hub.", ("trtllm-serve",))
+    ] = None
+    command: Annotated[
+        Words, Key(argv.command, "The program and its arguments. No shell runs it.", ("command",))
+    ] = ()
+    executable: Annotated[
+        str | None,
+        Key(kinds.program, "The server's program: a name or a path.", ("triton", "trtllm-serve")),
+    ] = None
+    args: Annotated[Words, Key(argv.arguments, "Further arguments for the server.")] = ()
+    wrapper: Annotated[Words, Key(argv.command, "Goes before the whole launch.")] = ()
+    env: Annotated[dict[str, str], Key(ENV, "Variables for every process of the group.")] = {}
+    env_file: Annotated[str | None, Key(PATH, "A file of NAME=value lines, all secret.")] = None
+    workdir: Annotated[str, Key(PATH, "The folder that the server starts in.")] = "/"
+    cpus: Annotated[
+        tuple[int, ...] | None, Key(resources.cpus, 'The CPUs to run on, such as "0-15".')
+    ] = None
+    memory_max: Annotated[
+        int | None, Key(kinds.size(2**20), "The most host memory that the group may use.")
+    ] = None
+    autostart: Annotated[bool, Key(boolean, "Whether the slot starts with the daemon.")] = True
+    start_timeout: Annotated[float, Key(PERIOD, "How long a start may take.")] = 1800.0
+    stop_timeout: Annotated[float, Key(DELAY, "How long a drain may take before SIGKILL.")] = 60.0
+    drain_delay: Annotated[
+        float, Key(DELAY, "Time out of the load balancer before the first signal.")
+    ] = 0.0
+    restart: Annotated[
+        RestartSettings, Key(Section(RestartSettings, "policy"), "What follows a failure.")
+    ] = RestartSettings()
+    health: Annotated[HealthSettings, Key(Section(HealthSettings), "How the slot is probed.")] = (
+        HealthSettings()
+    )
+    hooks: Annotated[HookSettings, Key(Section(HookSettings), "Commands run on events.")] = (
+        HookSettings()
+    )
 
 
 class NodeSettings(Record):
-    runtime_dir: str
-    state_dir: str
-    log_dir: str
-    ports: tuple[int, int] = (8000, 8999)  # both ends included
-    mpirun: str = "mpirun"
-    reserved_gpus: tuple[int | str, ...] = ()
-    virtual_gpus: int | None = None
-    inventory: str | None = None
-    include: tuple[str, ...] = ()
-    metrics: tuple[str, int] | None = None
-    max_parallel_starts: int | None = None
-    log_max_size: int = 100 * 2**20
-    log_keep: int = 5
-    signatures: tuple[str, ...] = ()  # files of further failure signatures
-    application_xids: tuple[int, ...] = (13, 31, 43, 45, 68, 94)
-    hardware_xids: tuple[int, ...] = (48, 62, 64, 74, 79, 95, 119, 120)
+    runtime_dir: Annotated[str, Key(PATH, "Holds control.sock and what a reboot may clear.")]
+    state_dir: Annotated[str, Key(PATH, "Holds assignments and history.")]
+    log_dir: Annotated[str, Key(PATH, "Holds a folder of logs for each slot.")]
+    ports: Annotated[
+        tuple[int, int], Key(resources.port_pool, "The pool of ports, both ends included.")
+    ] = (8000, 8999)
+    mpirun: Annotated[str, Key(kinds.program, "Open MPI's launcher: a name or a path.")] = "mpirun"
+    reserved_gpus: Annotated[
+        tuple[int | str, ...], Key(resources.gpu_list, "GPUs that no slot is given.")
+    ] = ()
+    virtual_gpus: Annotated[
+        int | None,
+        Key(integer(0, resources.MAX_GPUS), "Declared GPUs in place of NVML, for demos and CI."),
+    ] = None
+    inventory: Annotated[
+        str | None, Key(PATH, "A file from `trtllmd inventory --json`, in place of NVML.")
+    ] = None
+    include: Annotated[Words, Key(kinds.paths, "Globs of files that hold more slots.")] = ()
+    metrics: Annotated[
+        tuple[str, int] | None, Key(resources.listener, "host:port of the read-only listener.")
+    ] = None
+    max_parallel_starts: Annotated[int | None, Key(_COUNT, "How many slots load at once.")] = None
+    log_max_size: Annotated[int, Key(kinds.size(1024), "The size of one log file.")] = 100 * 2**20
+    log_keep: Annotated[int, Key(_COUNT, "How many log files each slot keeps.")] = 5
+    signatures: Annotated[Words, Key(kinds.paths, "Files of further failure signatures.")] = ()
+    application_xids: Annotated[
+        tuple[int, ...], Key(resources.xids, "XIDs that only trigger a probe.")
+    ] = (13, 31, 43, 45, 68, 94)
+    hardware_xids: Annotated[tuple[int, ...], Key(resources.xids, "XIDs that cordon a GPU.")] = (
+        48, 62, 64, 74, 79, 95, 119, 120,
+    )  # fmt: skip
+
+
+NODE_KEYS = keys_of(NodeSettings)
+# `replicas` is no field: a replica's own settings don't change when its set grows.
+SLOT_KEYS = keys_of(SlotSettings) | {
+    "replicas": Key(integer(1, MAX_SLOTS), "Makes N slots, NAME-1 to NAME-N.")
+}

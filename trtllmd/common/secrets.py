@@ -1,0 +1,90 @@
+"""Keeps secrets out of everything that is shown or sent."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import Any
+from urllib.parse import quote
+
+from trtllmd.common.text import printable
+
+MASK = "<redacted>"
+# Masking "1", "true" or "INFO" wherever it occurs would protect nothing and wreck the output.
+SHORTEST_SECRET = 6
+
+_SECRET_NAME = re.compile(
+    r"SECRET|PASSWORD|PASSWD|PASSPHRASE"
+    r"|(?:^|_)(?:TOKEN|KEY|APIKEY|API_KEYS|PASS|CREDENTIALS?)(?:_[0-9]+)?$|_PWD$"
+)
+_NAMED_VALUE = re.compile(
+    r"""(?<![\w-])(?=(?:(-[\w-]+)\s+(?!-)|([\w-]+)(?:=|":\s*))"""
+    r"""(?:"([^"]*)"|'([^']*)'|([^\s"']{1,4096})))"""
+)
+_CREDENTIAL = re.compile(
+    r"://[^/\s:@]*:([^/\s@]+)@|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
+)
+
+
+def is_secret_name(name: str) -> bool:
+    """True for HF_TOKEN and --api-key, false for MAX_TOKENS and TOKENIZERS_PARALLELISM."""
+    return bool(_SECRET_NAME.search(name.upper().replace("-", "_")))
+
+
+def secrets_in(words: Iterable[str]) -> Iterator[str]:
+    """What a command line gives to --api-key, HF_TOKEN= and the like, and passwords in URLs."""
+    for before, word in pairwise(("", *words)):
+        if re.fullmatch(r"-[\w-]+", before) and is_secret_name(before) and word[:2] != "--":
+            yield word
+        name, _, value = word.partition("=")
+        if value and re.fullmatch(r"[\w-]+", name) and is_secret_name(name):
+            yield value
+        # One word may hold a whole command line (sh -c), or JSON.
+        for found in _NAMED_VALUE.finditer(word):
+            if is_secret_name(found[1] or found[2]):
+                yield found[3] or found[4] or found[5] or ""
+        for found in _CREDENTIAL.finditer(word):
+            yield found[1] or found[2]
+
+
+class Redactor:
+    """Replaces known secrets, as written and as logs, JSON, URLs and shells escape them."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        forms = {form for value in set(values) for form in _forms(value)}
+        self._forms = sorted(forms, key=lambda form: (-len(form), form))
+
+    def __call__(self, text: str) -> str:
+        present = [form for form in self._forms if form in text]
+        # One pass, so that a secret is never looked for inside a mask.
+        return re.sub("|".join(map(re.escape, present)), MASK, text) if present else text
+
+    def deep(self, value: Any) -> Any:
+        """A copy of JSON-like data. A variable with a secret name is masked however short."""
+        if isinstance(value, str):
+            return self(value)
+        if isinstance(value, dict):
+            return {
+                key: MASK if _is_secret_variable(key, item) else self.deep(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.deep(item) for item in value]
+        return value
+
+
+def _is_secret_variable(key: object, value: object) -> bool:
+    return isinstance(key, str) and isinstance(value, str) and key.isupper() and is_secret_name(key)
+
+
+def _forms(value: str) -> Iterator[str]:
+    # Logs are read a line at a time, so each line of a key file is a secret of its own.
+    for piece in {piece.strip() for piece in (value, *value.splitlines())}:
+        if len(piece) >= SHORTEST_SECRET:
+            yield piece
+            yield printable(piece)
+            yield repr(piece)[1:-1]
+            yield json.dumps(piece)[1:-1]
+            yield json.dumps(piece, ensure_ascii=False)[1:-1]
+            yield quote(piece, safe="", errors="replace")
+            yield piece.replace("'", "'\"'\"'")

@@ -1,0 +1,49 @@
+"""Reads NAME=value files, in the syntax that dotenv and systemd's EnvironmentFile share."""
+
+import re
+
+from trtllmd.config.files import read_text, refusal
+from trtllmd.config.keys import VARIABLE_NAME
+from trtllmd.config.kinds import as_text
+from trtllmd.config.limits import MAX_ENTRIES
+
+_BLANK = re.compile(r"(?:\s+|[#;].*)*")
+_NAME = re.compile(rf"(?:export[ \t]+)?({VARIABLE_NAME})[ \t]*=")
+_VALUE = re.compile(
+    r"""[ \t]*(?:(?:'(?P<single>[^']*)'|"(?P<double>(?:[^"\\]|\\[\s\S])*)")[ \t]*(?:#.*)?"""
+    r"""|(?![ \t'"])(?P<bare>(?:\\\n|.)*))(?:\n|\Z)"""
+)
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\n": ""} | {char: char for char in '"\\$`'}
+
+
+def read_env_file(path: str) -> dict[str, str]:
+    """Nothing is expanded. Raises ConfigError, which gives a line's number but never its text."""
+    text = read_text(path)
+    values: dict[str, str] = {}
+    at = 0
+    while (blank := _BLANK.match(text, at)) and (at := blank.end()) < len(text):
+        try:
+            name, value, at = _assignment(text, at)
+        except ValueError as error:
+            raise refusal(path, str(error), text.count("\n", 0, at) + 1) from None
+        values[name] = value
+        if len(values) > MAX_ENTRIES:
+            raise refusal(path, f"sets more than {MAX_ENTRIES} variables, which is the limit.")
+    return values
+
+
+def _assignment(text: str, at: int) -> tuple[str, str, int]:
+    name = _NAME.match(text, at)
+    if not name:
+        raise ValueError("expected NAME=value, or a comment that starts with #.")
+    found = _VALUE.match(text, name.end())
+    if not found:
+        raise ValueError("a quote is not closed, or text follows it. Quote the whole value.")
+    if found["bare"] is not None:
+        # In NAME=a#b the # is part of the value.
+        value = re.split(r"[ \t]#", found[0].replace("\\\n", ""))[0].strip()
+    elif found["double"] is not None:
+        value = re.sub(r"\\([\s\S])", lambda pair: _ESCAPES.get(pair[1], pair[0]), found["double"])
+    else:
+        value = found["single"]
+    return name[1], as_text(value), found.end()

@@ -1,0 +1,65 @@
+"""Reads a text file as editors save it, without hanging on what is not a file."""
+
+import codecs
+import os
+import stat
+
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.text import printable
+from trtllmd.common.units import format_size
+from trtllmd.config.limits import MAX_BYTES
+
+_ADVICE = {
+    FileNotFoundError: " Check the path, or create the file.",
+    PermissionError: " Let this user read it, and enter the folders above it.",
+}
+
+
+def refusal(path: str, message: str, line: int = 0) -> ConfigError:
+    return ConfigError([Problem(message, printable(path), line)])
+
+
+def read_text(path: str, *, pipes: bool = False) -> str:
+    """The file's text, with \\n for line ends. Raises ConfigError."""
+    try:
+        # Opening a FIFO blocks and opening a device can act on it, so look first.
+        mode = os.stat(path).st_mode
+        if not (stat.S_ISREG(mode) or (pipes and stat.S_ISFIFO(mode))):
+            what = "a folder" if stat.S_ISDIR(mode) else "a pipe, socket or device"
+            raise refusal(path, f"is {what}. Name a regular file.")
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        advice = _ADVICE.get(type(error), "")
+        raise refusal(path, f"can't be read: {error.strerror}.{advice}") from None
+    except ValueError:
+        raise refusal(path, "is not a possible file name.") from None
+    return decode(data, path)
+
+
+def decode(data: bytes, path: str) -> str:
+    if len(data) > MAX_BYTES:
+        raise refusal(path, f"is larger than {format_size(MAX_BYTES)}, which is the limit.")
+    encoding = _encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = "is not UTF-8: it may be Latin-1 or Windows-1252. Save it as UTF-8."
+        raise refusal(path, message, line) from None
+    # Files that were joined with cat have a mark at the start of each part.
+    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise refusal(path, "holds a NUL byte, so it is not text. Save it as UTF-8.", line)
+    return text.lstrip("\ufeff")
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = "".join("x" if byte else "0" for byte in data[:4])
+    unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}
+    return unmarked.get(zeros, "utf-8")

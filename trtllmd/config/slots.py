@@ -1,0 +1,209 @@
+"""Turns [defaults] and each [slots.NAME] into the settings of its slots."""
+
+import re
+from dataclasses import dataclass, field
+
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.config.document import Document
+from trtllmd.config.env_file import read_env_file
+from trtllmd.config.limits import MAX_NAME, MAX_SLOTS
+from trtllmd.config.locator import KeyPath
+from trtllmd.config.settings import SLOT_KEYS, RestartSettings, SlotSettings
+from trtllmd.config.tables import REFUSED, TableReader, Values, is_sound, merge
+
+# Safe as a folder, in a /dev/shm name, in a metric label and in a shell line.
+SLOT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+REQUIRED = {"triton": "model_repository", "trtllm-serve": "model", "command": "command"}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a slot's keys were written."""
+
+    document: Document
+    table: str
+    main: Document
+    inherited: frozenset[str]  # the keys of [defaults] that apply to it
+
+    def find(self, key: KeyPath) -> tuple[Document, KeyPath]:
+        own = ("slots", self.table, *key)
+        if key and key[0] in self.inherited:
+            for length in range(len(key), 0, -1):
+                if own[: length + 2] in self.document.lines:
+                    break
+                if ("defaults", *key[:length]) in self.main.lines:
+                    return self.main, ("defaults", *key)
+        return self.document, own
+
+    def __str__(self) -> str:
+        place = self.document.problem(("slots", self.table), "")
+        return f"[{place.key}] at {place.file}:{place.line}"
+
+
+class TooManySlots(Exception):
+    pass
+
+
+@dataclass
+class SlotReader:
+    """Collects the valid slots in `slots`, and what is wrong with the others in `problems`."""
+
+    main: Document
+    problems: list[Problem]
+    read_env_files: bool
+    slots: dict[str, SlotSettings] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)  # of slots and of replica sets
+
+    def __post_init__(self) -> None:
+        reader = TableReader(self.main, self.problems)
+        self._defaults = reader.read(("defaults",), self.main.data.get("defaults", {}), SLOT_KEYS)
+        self._env_files: dict[str, dict[str, str] | ConfigError] = {}
+        self._count = 0
+
+    def add(self, document: Document, name: str, table: object) -> None:
+        """Raises TooManySlots."""
+        path = ("slots", name)
+        before = len(self.problems)
+        reader = TableReader(document, self.problems, name)
+        if isinstance(table, dict) and (tails := _dotted_names(table)):
+            for tail, inner in tails.items():
+                hint = f'Write [slots."{name}.{tail}"].' if _is_name(name + tail) else "Quote it."
+                reader.refuse((*path, inner), f"a dot in a slot's name starts a new table. {hint}")
+            table = {key: value for key, value in table.items() if key not in tails.values()}
+            if not table:
+                return
+        own = reader.read(path, table, SLOT_KEYS)
+        runtime: str = ({"runtime": "triton"} | self._defaults | own)["runtime"]
+        inherited = self._defaults_for(runtime)
+        values = merge(inherited, own)
+        origin = Origin(document, name, self.main, frozenset(inherited))
+
+        replicas = values.pop("replicas", None)
+        numbers = range(1, replicas + 1) if isinstance(replicas, int) else ()
+        members = [f"{name[: MAX_NAME + 1]}-{number}" for number in numbers] or [name]
+        self._count += len(members)
+        if self._count > MAX_SLOTS:
+            raise TooManySlots
+        if trouble := self._claim(name, members, origin):
+            reader.refuse(path, trouble)
+
+        troubles = _runtime_troubles(runtime, own, values) | _clashes(values, len(members))
+        troubles |= self._add_env_file(values)
+        for key, message in troubles.items():
+            holder, full = origin.find(key)
+            problem = holder.problem(full, message, name if full[0] == "slots" else "")
+            if problem not in self.problems:
+                self.problems.append(problem)
+        if troubles or len(self.problems) > before or not is_sound(values) or replicas is REFUSED:
+            return
+        _settle(values, own)
+        first = SlotSettings.model_validate({"name": name, "workdir": document.folder} | values)
+        for member in members:
+            update = {"name": member, "replica_set": name if replicas else None}
+            self.slots[member] = first.model_copy(update=update)
+
+    def _defaults_for(self, runtime: str) -> Values:
+        # One server's program and flags mean nothing to another.
+        foreign = (
+            () if self._defaults.get("runtime", runtime) == runtime else ("executable", "args")
+        )
+        return {
+            name: value
+            for name, value in self._defaults.items()
+            if SLOT_KEYS[name].applies_to(runtime) and name not in foreign
+        }
+
+    def _claim(self, name: str, members: list[str], origin: Origin) -> str | None:
+        if not _is_name(name):
+            return (
+                "can't be a slot's name, which goes into paths and metric labels. Use ASCII "
+                "letters, digits, -, _ and dots, and start with a letter or a digit."
+            )
+        if len(members[-1]) > MAX_NAME:
+            return f"the name is too long. The limit is {MAX_NAME}, with a replica's -N."
+        for taken in (name, *members):
+            if taken in self.origins:
+                return f"the name {taken} is already used by {self.origins[taken]}. Rename one."
+        self.origins |= dict.fromkeys((name, *members), origin)
+        return None
+
+    def _add_env_file(self, values: Values) -> dict[KeyPath, str]:
+        path = values.get("env_file")
+        if not isinstance(path, str) or not self.read_env_files:
+            return {}
+        if path not in self._env_files:
+            try:
+                self._env_files[path] = read_env_file(path)
+            except ConfigError as error:
+                self._env_files[path] = error
+        if isinstance(found := self._env_files[path], ConfigError):
+            return {("env_file",): str(found)}
+        values["env_file_values"] = found
+        return {}
+
+
+def _is_name(text: str) -> bool:
+    return bool(re.fullmatch(SLOT_NAME, text))
+
+
+def _dotted_names(table: Values) -> dict[str, str]:
+    """{"1-8b": "1-8b"} for [slots.llama-3.1-8b]: the rest of each name, and its first part."""
+    tails = {}
+    for key, value in table.items():
+        parts = [key]
+        while isinstance(value, dict) and len(value) == 1 and not value.keys() & SLOT_KEYS.keys():
+            [(part, value)] = value.items()
+            parts.append(part)
+        if key in SLOT_KEYS or not isinstance(value, dict):
+            continue
+        if key[:1].isdigit() or value.keys() & {"gpus", *REQUIRED.values()}:
+            tails[".".join(parts)] = key
+    return tails
+
+
+def _runtime_troubles(runtime: str, own: Values, values: Values) -> dict[KeyPath, str]:
+    if runtime not in REQUIRED:
+        return {}
+    troubles: dict[KeyPath, str] = {}
+    for name, value in own.items():
+        key = SLOT_KEYS[name]
+        if not key.applies_to(runtime) and value is not REFUSED:
+            others = " or ".join(f'"{other}"' for other in key.runtimes)
+            instead = f"use {REQUIRED[runtime]}" if name in REQUIRED.values() else "remove it"
+            troubles[(name,)] = (
+                f"is not a key of the {runtime} runtime. Set runtime = {others}, or {instead}."
+            )
+    needed = REQUIRED[runtime]
+    if not values.get(needed) and not own.keys() & set(REQUIRED.values()) - {needed}:
+        troubles[(needed,)] = f'a {runtime} slot needs this key. Add {needed} = "...".'
+    return troubles
+
+
+def _clashes(values: Values, count: int) -> dict[KeyPath, str]:
+    troubles: dict[KeyPath, str] = {}
+    ports = values.get("ports", {}) if is_sound(values.get("ports")) else {}
+    if count > 1 and ports:
+        troubles[("ports",)] = "replicas can't share pinned ports. Remove ports to use the pool."
+    if count > 1 and isinstance(values.get("gpus"), tuple) and not values.get("share_gpus"):
+        troubles[("gpus",)] = (
+            f"every replica would get these same GPUs. Write gpus = {len(values['gpus'])} "
+            "to give each its own, or set share_gpus = true."
+        )
+    users: dict[int, str] = {}
+    for name, port in ports.items():
+        if users.setdefault(port, name) != name:
+            troubles["ports", name] = f"{port} is already the {users[port]} port. Choose another."
+    restart = values.get("restart", {}) if is_sound(values.get("restart")) else {}
+    if restart.get("backoff", 0) > restart.get("backoff_max", float("inf")):
+        troubles["restart", "backoff_max"] = "is less than restart.backoff. Raise it."
+    return troubles
+
+
+def _settle(values: Values, own: Values) -> None:
+    """Lets what the user wrote win over a default that would undo it."""
+    restart = values.get("restart", {})
+    if restart.get("backoff", 0) > RestartSettings().backoff_max:
+        values["restart"] = {"backoff_max": restart["backoff"]} | restart
+    probe = own.get("health", {}).get("inference", {})
+    if "path" in probe and "enabled" not in probe:
+        values["health"] = merge(values["health"], {"inference": {"enabled": True}})

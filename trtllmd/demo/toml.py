@@ -1,0 +1,37 @@
+"""Just enough of a TOML writer to put a config together."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+
+def config_text(
+    node: Mapping[str, Any], defaults: Mapping[str, Any], slots: Mapping[str, Mapping[str, Any]]
+) -> str:
+    tables = {"node": node, "defaults": defaults}
+    tables |= {f"slots.{_key(name)}": settings for name, settings in slots.items()}
+    return "\n".join(
+        f"[{header}]\n" + "".join(f"{line}\n" for line in _assignments(table))
+        for header, table in tables.items()
+    )
+
+
+def _assignments(table: Mapping[str, Any]) -> list[str]:
+    """A line a value, with dotted keys. None leaves the key out."""
+    lines = []
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            lines += [f"{_key(key)}.{line}" for line in _assignments(value)]
+        elif value is not None:
+            lines.append(f"{_key(key)} = {_value(value)}")
+    return lines
+
+
+def _key(key: str) -> str:
+    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _value(key)
+
+
+def _value(value: object) -> str:
+    # JSON's strings, numbers and arrays are TOML's too, but for surrogate pairs and a raw DEL.
+    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")

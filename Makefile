@@ -1,0 +1,59 @@
+# Every target makes the venv that it needs. For another interpreter: make test PYTHON=python3.12
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+SEED ?= 1
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest $(PYTEST_ARGS)
+# In the stamps' names, so that a change of PYTHON rebuilds the venv.
+TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+EMPTY := $(VENV)/.python-$(TAG)
+DEMO := $(VENV)/.demo-$(TAG)
+DEV := $(VENV)/.dev-$(TAG)
+
+.PHONY: help demo test lint test-gpu test-extra test-system chaos bench
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: $(DEMO) ## three real Triton groups on virtual GPUs
+	@$(BIN)/trtllmd demo
+
+test: $(DEV) ## all that needs no GPU, no root and no large download
+	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal
+
+lint: $(DEV) ## ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+test-gpu: $(DEV) ## on a real NVIDIA GPU
+	$(PYTEST) -m gpu
+
+test-extra: $(DEV) ## with large downloads
+	$(PYTEST) -m extra
+
+test-system: $(DEV) ## systemd and Ansible in a container; needs root
+	$(PYTEST) -m system
+
+chaos: $(DEV) ## 1,000 random faults; SEED=N picks them
+	TRTLLMD_CHAOS_FAULTS=1000 TRTLLMD_CHAOS_SEED=$(SEED) $(PYTEST) tests/chaos --timeout 0
+
+bench: $(DEV) ## trtllmd beside other supervisors
+	$(BIN)/python -m benchmarks
+
+$(EMPTY):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "trtllmd needs Python 3.10 or later. Name one: make PYTHON=python3.12 ..."; exit 1; }
+	@test ! -f $(VENV)/pyvenv.cfg || test -d $(VENV)/lib/python$(TAG) || rm -r $(VENV)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(DEMO): $(EMPTY) pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[demo]'
+	@touch $@
+
+$(DEV): $(EMPTY) pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[demo,dev]'
+	@touch $@ $(DEMO)

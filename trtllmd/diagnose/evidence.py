@@ -1,0 +1,36 @@
+"""Chooses the few log lines that are worth an operator's first look."""
+
+import re
+from collections.abc import Sequence
+
+from trtllmd.diagnose.report import without_boxes
+from trtllmd.diagnose.signatures import Signatures
+from trtllmd.logs.lines import Line
+
+_MOST_ERRORS = 4
+_MOST_LINES = 7
+# Triton starts a line with its level and the date: E1225 for an error, I1225 for information.
+_TRITON_ERROR = re.compile(r"[EF]\d{4} ")
+_ROUTINE = re.compile(r"I\d{4} | *[|+]|\s*$")
+_ALARMING = ("error", "exception", "fatal", "assert", "fail", "abort", "fault", "signal", "panic")
+
+
+def telling_lines(signatures: Signatures, lines: Sequence[Line]) -> list[Line]:
+    """The first and last errors, then the last words, in the order of the log."""
+    known = signatures.classify(without_boxes(lines))
+    kept = [line for signature, line in known if signature is None and line.text.strip()]
+    # Ranks tend to repeat each other.
+    latest = {line.text: at for at, line in enumerate(kept)}
+    unique = sorted(latest.values())
+    unusual = [at for at in unique if not _ROUTINE.match(kept[at].text)]
+    errors = [at for at in unusual if _is_alarming(kept[at].text)]
+    chosen = {*errors[:1], *errors[1 - _MOST_ERRORS :]}
+    for at in reversed(unusual or unique):
+        if len(chosen) < _MOST_LINES:
+            chosen.add(at)
+    return [kept[at] for at in sorted(chosen)]
+
+
+def _is_alarming(text: str) -> bool:
+    lowered = text.lower().replace("default", "")
+    return bool(_TRITON_ERROR.match(text)) or any(word in lowered for word in _ALARMING)

@@ -1,0 +1,87 @@
+"""Reads a slot's log by position, while the shim writes it and deletes old parts."""
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from trtllmd.logs.writer import log_parts, part_path
+
+_CHUNK = 64 * 1024
+
+
+class Position(NamedTuple):
+    launch: int
+    part: int
+    offset: int
+
+
+def end_of(folder: str, launch: int) -> Position:
+    """Where the next byte of this launch will go."""
+    sizes = _sizes(folder, launch)
+    return Position(launch, *sizes[-1]) if sizes else Position(launch, 0, 0)
+
+
+def before(folder: str, end: Position, size: int) -> Position:
+    """`size` bytes before `end`, or the start of the launch if less than that is kept."""
+    for part, length in reversed(_sizes(folder, end.launch)):
+        if part > end.part:
+            continue
+        length = min(length, end.offset) if part == end.part else length
+        if length > size:
+            return Position(end.launch, part, length - size)
+        size -= length
+    return Position(end.launch, 0, 0)
+
+
+def read_from(
+    folder: str, position: Position, limit: int, *, across_launches: bool = False
+) -> tuple[bytes, Position]:
+    """Up to `limit` bytes of one part, and the position after them. Empty only at the end."""
+    # Listed before reading: a part that has a successor is complete, so leaving it loses nothing.
+    later = [
+        Position(launch, part, 0)
+        for launch, part in _parts(folder)
+        if (launch, part) > position[:2] and (across_launches or launch == position.launch)
+    ]
+    for at in (position, *later):
+        if data := _read(folder, at, limit):
+            return data, at._replace(offset=at.offset + len(data))
+    return b"", at
+
+
+def chunks(folder: str, start: Position, end: Position) -> Iterator[bytes]:
+    """What is kept between two positions of a launch, in small pieces."""
+    for part, length in _sizes(folder, start.launch):
+        if start.part <= part <= end.part:
+            first = start.offset if part == start.part else 0
+            last = min(length, end.offset) if part == end.part else length
+            for offset in range(first, last, _CHUNK):
+                yield _read(
+                    folder, Position(start.launch, part, offset), min(_CHUNK, last - offset)
+                )
+
+
+def _parts(folder: str) -> list[tuple[int, int]]:
+    try:
+        return log_parts(folder)
+    except OSError:
+        return []
+
+
+def _sizes(folder: str, launch: int) -> list[tuple[int, int]]:
+    sizes = []
+    for owner, part in _parts(folder):
+        if owner == launch:
+            try:
+                sizes.append((part, os.stat(part_path(folder, launch, part)).st_size))
+            except OSError:
+                continue  # deleted since the listing
+    return sizes
+
+
+def _read(folder: str, at: Position, limit: int) -> bytes:
+    try:
+        with open(part_path(folder, at.launch, at.part), "rb", buffering=0) as file:
+            return os.pread(file.fileno(), limit, at.offset)
+    except OSError:
+        return b""

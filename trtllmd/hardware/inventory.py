@@ -4,19 +4,52 @@ from typing import Literal
 
 from trtllmd.common.record import Record
 
+VIRTUAL_PREFIX = "GPU-virtual-"
+
+# The farthest thing that two cards' PCIe traffic crosses: switches only, one host bridge,
+# several host bridges of one NUMA node, or the link between NUMA nodes.
+PciePath = Literal["switch", "bridge", "numa", "system"]
+
+
+class Link(Record):
+    """How one card reaches another. None: the driver does not say."""
+
+    nvlink: bool = False
+    pcie: PciePath | None = None
+    p2p: bool | None = None
+
+
+class MigInstance(Record):
+    uuid: str
+    name: str = ""
+    memory_bytes: int | None = None
+
 
 class Gpu(Record):
     index: int
-    uuid: str
+    uuid: str  # empty if the card did not even give that
     name: str = ""
     pci: str = ""
     memory_bytes: int | None = None
+    numa_node: int | None = None
+    cpus: tuple[int, ...] = ()  # the near ones
+    peers: dict[str, Link] = {}  # by UUID
+    mig: bool = False
+    mig_instances: tuple[MigInstance, ...] = ()
+    # Its registration with Fabric Manager. None: there is no fabric, or the card can't tell.
+    fabric: Literal["ready", "pending", "failed"] | None = None
+    error: str = ""  # why the card does not answer
 
 
 class Inventory(Record):
     format: Literal[1] = 1
     source: Literal["nvml", "file", "virtual", "none"]
+    note: str = ""  # free text, for inventory files
+    driver: str = ""
+    nvswitch: bool = False
     gpus: tuple[Gpu, ...] = ()
+    cpus: tuple[int, ...] = ()  # those that the daemon may use
+    siblings: tuple[tuple[int, ...], ...] = ()  # CPUs that are threads of one core
     # Why NVML gave no answer. `may_appear`: a driver is installed, so waiting can help.
     error: str = ""
     may_appear: bool = False
@@ -28,7 +61,7 @@ class GpuProcess(Record):
 
 
 class GpuUsage(Record):
-    uuid: str
+    uuid: str  # of a card or a MIG instance
     memory_used: int | None = None
     memory_total: int | None = None
     utilization: int | None = None
@@ -37,7 +70,7 @@ class GpuUsage(Record):
 
 
 class GpuFault(Record):
-    uuid: str
+    uuid: str  # of the card
     kind: Literal["xid", "ecc", "lost"]
     xid: int | None = None
     recovery: str = ""  # what the driver recommends

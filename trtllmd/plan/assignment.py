@@ -6,6 +6,13 @@ from trtllmd.common.record import Record
 class AssignedGpu(Record):
     index: int | None  # None while the card is missing
     uuid: str
+    pci: str = ""
+    parent: str = ""  # of a MIG instance
+
+    @property
+    def card(self) -> str:
+        """The UUID that faults and cordons name."""
+        return self.parent or self.uuid
 
 
 class Assignment(Record):
@@ -20,6 +27,9 @@ class Assignment(Record):
     mpi_job: str = ""  # the value of PMIX_SERVER_NSPACE
     why: str = ""
     unplaced: str = ""  # why the slot can't have its GPUs now
+    # What the GPUs were given under, so that the next plan can tell an edit from a renumbering.
+    requested: int | tuple[int | str, ...] | None = None
+    pool_rule: str = ""
 
     def all_ports(self) -> set[int]:
         return {

@@ -1,0 +1,46 @@
+"""What the kernel says about CPUs and NVIDIA hardware. None of it touches the driver."""
+
+import glob
+import os
+from typing import TypedDict
+
+from trtllmd.common.units import parse_ranges
+
+_PCI = "/sys/bus/pci/devices"
+
+
+class Cpus(TypedDict):
+    cpus: tuple[int, ...]
+    siblings: tuple[tuple[int, ...], ...]
+
+
+def cpus() -> Cpus:
+    """The CPUs that this process may use, and which of them share a core."""
+    allowed = sorted(os.sched_getaffinity(0))
+    lists = {
+        _read(f"/sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list") for n in allowed
+    }
+    cores = sorted(tuple(parse_ranges(text)) for text in lists if text)
+    return {"cpus": tuple(allowed), "siblings": tuple(core for core in cores if len(core) > 1)}
+
+
+def numa_node(pci: str) -> int | None:
+    text = _read(f"{_PCI}/{pci}/numa_node")
+    return int(text) if text.isdigit() else None  # -1: the firmware does not say
+
+
+def near_cpus(pci: str) -> list[int]:
+    text = _read(f"{_PCI}/{pci}/local_cpulist")
+    return parse_ranges(text) if text else []
+
+
+def has_nvswitch() -> bool:
+    return bool(glob.glob("/proc/driver/nvidia-nvswitch/devices/*"))
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path) as file:
+            return file.read().strip()
+    except OSError:
+        return ""

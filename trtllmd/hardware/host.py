@@ -6,6 +6,9 @@ from typing import TypedDict
 
 from trtllmd.common.units import parse_ranges
 
+# The error of a card that NVML reports as lost.
+LOST = "it has fallen off the bus"
+
 _PCI = "/sys/bus/pci/devices"
 
 

@@ -1,0 +1,209 @@
+"""GPUs as the daemon sees them: through monitor processes, with a deadline on every question.
+
+A short-lived monitor reads each inventory, because NVML lists the cards once, when it starts.
+A lasting one watches the cards that are in use. It is replaced when that set changes, because
+NVML lets go of a card only by letting go of all.
+"""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
+
+from trtllmd.config.settings import NodeSettings
+from trtllmd.hardware import host
+from trtllmd.hardware.channel import Channel, MonitorError, late
+from trtllmd.hardware.inventory import Gpu, GpuFault, GpuUsage, Inventory
+from trtllmd.hardware.source import static_inventory
+
+T = TypeVar("T")
+
+_MOST_UNKILLABLE = 2
+_LONGEST_BACKOFF = 60.0
+
+
+class GpuMonitor:
+    def __init__(
+        self,
+        on_fault: Callable[[GpuFault], None],
+        *,
+        start_deadline: float = 40.0,  # without persistence mode, each card takes seconds to open
+        deadline: float = 4.0,
+        backoff: float = 1.0,
+    ) -> None:
+        self._on_fault = on_fault
+        self._start_deadline = start_deadline
+        self._deadline = deadline
+        self._backoff = backoff
+        self._cards: tuple[Gpu, ...] = ()  # as of the last good inventory
+        self._excluded: frozenset[str] = frozenset()
+        self._lost: set[str] = set()  # and reported
+        self._channels: list[Channel] = []
+        self._watcher: Channel | None = None
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._survey_error = ""
+        self._watch_error = ""
+        self._closed = False
+
+    @property
+    def error(self) -> str:
+        """Why NVML can't be used just now, if so."""
+        return self._survey_error or self._watch_error
+
+    async def inventory(self) -> Inventory:
+        """Read afresh. Faults are reported from the first call on."""
+        return await asyncio.shield(self._task(self._survey))
+
+    async def usage(self) -> dict[str, GpuUsage] | None:
+        """Cards and MIG instances by UUID, less those that are excluded or do not answer."""
+        if self._watch_error or (self._survey_error and not self._watcher):
+            return None
+        task = self._task(self._measure)
+        await asyncio.wait([task], timeout=self._deadline)
+        if task.done():
+            return task.result()
+        self._watch_error = self._watch_error or late(self._deadline)
+        return None
+
+    def exclude(self, uuids: Iterable[str]) -> None:
+        """Keep no handle on exactly these cards, so that they can be reset."""
+        self._excluded = frozenset(uuids)
+        self._aim()
+
+    async def close(self) -> None:
+        self._closed = True
+        self._watcher = None
+        if recovery := self._tasks.get(self._recover.__name__):
+            recovery.cancel()
+        await asyncio.gather(*(channel.close() for channel in self._channels))
+        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    def _task(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Task[T]":
+        """The one run of `work` that is under way, or a new one."""
+        task = self._tasks.get(work.__name__)
+        if task is None or task.done():
+            task = self._tasks[work.__name__] = asyncio.create_task(work())
+        return task
+
+    def _open(self, kind: str, job: dict[str, Any], *callbacks: Callable[[Any], None]) -> Channel:
+        if self._closed:
+            raise MonitorError("the GPU monitor was stopped")
+        self._channels = [channel for channel in self._channels if not channel.is_gone]
+        if sum(channel.is_unkillable for channel in self._channels) >= _MOST_UNKILLABLE:
+            raise MonitorError("NVML is stuck in the kernel, which may need a reboot")
+        self._channels.append(Channel(kind, job, *callbacks))
+        return self._channels[-1]
+
+    async def _survey(self) -> Inventory:
+        # Every look at a cordoned card that hangs could leave a process stuck.
+        skip = [card.index for card in self._cards if card.error and card.uuid in self._excluded]
+        job = {"skip": skip, "count": len(self._cards)}
+        inventory = await _survey(self._open, job, self._start_deadline)
+        self._survey_error = inventory.error
+        if inventory.error:
+            if inventory.may_appear:
+                self._start_recovery()
+            return inventory
+        before, self._cards = self._cards, _recognise(inventory.gpus, self._cards)
+        self._lost -= {card.uuid for card in self._cards if not card.error}
+        present = {card.uuid for card in self._cards if card.error != host.LOST}
+        for card in before:
+            if not card.error and card.uuid not in present:
+                asyncio.get_running_loop().call_soon(
+                    self._report, {"uuid": card.uuid, "kind": "lost"}
+                )
+        self._aim()
+        return inventory.model_copy(update={"gpus": self._cards})
+
+    def _aim(self) -> None:
+        """Have a watcher on exactly the cards that are wanted."""
+        cards = [
+            {"index": card.index, "uuid": card.uuid, "pci": card.pci}
+            for card in self._cards
+            if not card.error and card.uuid not in self._excluded
+        ]
+        whole = len(cards) == len(self._cards)
+        job = {"cards": cards, "whole": whole, "patience": self._deadline / 2}
+        if self._watcher:
+            if self._watcher.job == job:
+                return
+            self._watcher.kill()
+            self._watcher = None
+        if not cards:
+            self._watch_error = ""
+            return
+        try:
+            self._watcher = self._open("watch", job, self._report, self._watch_failed)
+        except MonitorError as error:
+            self._watch_failed(str(error))
+
+    async def _measure(self) -> dict[str, GpuUsage] | None:
+        if not self._cards:
+            await self.inventory()
+        while watcher := self._watcher:
+            try:
+                deadline = self._deadline if watcher.has_answered else self._start_deadline
+                answer = await watcher.ask(deadline)
+            except MonitorError:
+                continue  # with its successor, if it was only replaced
+            self._watch_error = ""
+            return {usage["uuid"]: GpuUsage.model_validate(usage) for usage in answer}
+        return None if self.error or self._closed else {}
+
+    def _report(self, fields: dict[str, Any]) -> None:
+        fault = GpuFault.model_validate(fields)
+        if self._closed or (fault.kind == "lost" and fault.uuid in self._lost):
+            return
+        if fault.kind == "lost":
+            self._lost.add(fault.uuid)
+        self._on_fault(fault)
+
+    def _watch_failed(self, why: str) -> None:
+        self._watcher = None
+        self._watch_error = why
+        self._start_recovery()
+
+    def _start_recovery(self) -> None:
+        if not self._closed:
+            self._task(self._recover)
+
+    async def _recover(self) -> None:
+        delay = self._backoff
+        while self.error:
+            await asyncio.sleep(delay)
+            delay = min(delay * 2, _LONGEST_BACKOFF)
+            if not (await self.inventory()).error:
+                await asyncio.shield(self._task(self._measure))
+
+
+def read_inventory(node: NodeSettings | None, deadline: float = 40.0) -> Inventory:
+    """For commands that run once. Blocks; raises ConfigError for a bad inventory file."""
+    if node and (static := static_inventory(node)):
+        return static
+    return asyncio.run(_survey(Channel, {"skip": [], "count": 0}, deadline))
+
+
+async def _survey(
+    open_channel: Callable[[str, dict[str, Any]], Channel], job: dict[str, Any], deadline: float
+) -> Inventory:
+    try:
+        channel = open_channel("survey", {**job, "patience": deadline / 4})
+        try:
+            fields = await channel.ask(deadline)
+        finally:
+            await channel.close()
+    except MonitorError as error:
+        fields = {"error": str(error), "may_appear": True}
+    return Inventory.model_validate({"source": "nvml", **host.cpus(), **fields})
+
+
+def _recognise(cards: tuple[Gpu, ...], before: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
+    """A card that has stopped answering is still the one that was at its index."""
+    if len(cards) != len(before):
+        return cards
+    answering = {card.uuid for card in cards}
+    return tuple(
+        old.model_copy(update={"error": new.error})
+        if new.error and old.uuid not in answering
+        else new
+        for new, old in zip(cards, before, strict=True)
+    )

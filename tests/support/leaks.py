@@ -10,19 +10,20 @@ import psutil
 
 from tests.support.waiting import alive, until
 
-# Linux ignores this limit, but children inherit it through setsid, a double fork,
-# a cleared environment and a change of user, and anyone may read it.
+# Linux ignores this limit, but children inherit it through setsid, a double fork, a cleared
+# environment and a change of user, and anyone may read it. The shim marks its group with the soft
+# limit, below 2**62; ours is the hard one.
 RLIMIT_LOCKS = 10
 
 
 class Marker:
     def __init__(self):
-        self.value = random.SystemRandom().randrange(2**40, 2**50)
-        self.pattern = re.compile(rf"^Max file locks +{self.value} ", re.MULTILINE)
+        self.value = random.SystemRandom().randrange(2**62, 2**63 - 1)
+        self.pattern = re.compile(rf"^Max file locks +\S+ +{self.value} ", re.MULTILINE)
 
     def apply(self):
         """Call between fork and exec."""
-        resource.setrlimit(RLIMIT_LOCKS, (self.value, resource.RLIM_INFINITY))
+        resource.setrlimit(RLIMIT_LOCKS, (self.value, self.value))
 
     def processes(self, slot=None):
         found = []
@@ -51,9 +52,10 @@ class Marker:
 
 
 def _slot_of(process):
-    """One that cleared its environment belongs to the slot of its nearest ancestor that has one."""
-    while process:
-        if slot := process.environ().get("TRTLLMD_SLOT"):
-            return slot
-        process = process.parent()
+    """One that cleared its environment is known by the shim above it. A shim is in no slot."""
+    if slot := process.environ().get("TRTLLMD_SLOT"):
+        return slot
+    for ancestor in process.parents():
+        if "trtllmd.process.shim" in " ".join(command := ancestor.cmdline()):
+            return command[-1]
     return None

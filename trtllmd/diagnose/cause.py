@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from trtllmd.common.text import printable, shorten
-from trtllmd.diagnose.evidence import telling_lines
+from trtllmd.diagnose.evidence import quote, telling_lines
 from trtllmd.diagnose.report import Report, abort_report, final_report
 from trtllmd.diagnose.signatures import Retry, Signature, Signatures
 from trtllmd.logs.lines import LONGEST_LINE, Line, parse
@@ -22,7 +21,7 @@ _HEAD, _TAIL = 16 * _MIB, 16 * _MIB
 _ENDING, _ENDING_LINES = 128 * 1024, 2000  # read line by line
 _MOST_PARSED_LINES = 200_000
 _RANK_LINES = 200
-_LONGEST_EVIDENCE = 300
+_CONTEXT_LINES = 5
 _UNKNOWN_ADVICE = (
     "Read the whole log with `trtllmctl logs SLOT`. If you find the cause there, a file in "
     "`node.signatures` can teach it to trtllmd."
@@ -66,17 +65,18 @@ def find_cause(
         signature, line = found
         rank = report.rank if line.rank is None and report else line.rank
         cause = Cause(signature.id, signature.cause, rank, [], signature.advice, signature.retry)
-        lines = [line]
+        # What a probe signature shows is a symptom; the lines around it say what led to it.
+        around = telling_lines(signatures, ending)[-_CONTEXT_LINES:] if signature.probe else []
+        lines = [*around, line]
     else:
         cause = _from_exit(signatures, report, returncode)
         own = _rank_lines(folder, start.launch, report.rank, ending) if report else []
         lines = telling_lines(signatures, own) or telling_lines(signatures, ending)
 
-    texts = [text if rank is None else f"[rank {rank}] {text}" for rank, text in lines]
-    texts += [report.text] if report else []
+    lines += [Line(None, report.text)] if report else []
     return replace(
         cause,
-        evidence=[shorten(printable(redact(text).rstrip()), _LONGEST_EVIDENCE) for text in texts],
+        evidence=[quote(signatures, Line(rank, redact(text))) for rank, text in lines],
         advice=cause.advice.replace("--rank N", f"--rank {cause.rank or 0}").replace(
             " SLOT", f" {os.path.basename(folder)}"
         ),

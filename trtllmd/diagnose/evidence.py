@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 
+from trtllmd.common.text import printable, shorten
 from trtllmd.diagnose.report import without_boxes
 from trtllmd.diagnose.signatures import Signatures
 from trtllmd.logs.lines import Line
 
 _MOST_ERRORS = 4
 _MOST_LINES = 7
+_LONGEST = 300
 # Triton starts a line with its level and the date: E1225 for an error, I1225 for information.
 _TRITON_ERROR = re.compile(r"[EF]\d{4} ")
 _ROUTINE = re.compile(r"I\d{4} | *[|+]|\s*$")
@@ -29,6 +31,14 @@ def telling_lines(signatures: Signatures, lines: Sequence[Line]) -> list[Line]:
         if len(chosen) < _MOST_LINES:
             chosen.add(at)
     return [kept[at] for at in sorted(chosen)]
+
+
+def quote(signatures: Signatures, line: Line) -> str:
+    """A line of bounded length that keeps the part that a signature matched."""
+    text = printable(line.text.rstrip())
+    if len(text) > _LONGEST and (at := signatures.offset_in(text)) > _LONGEST // 2:
+        text = "..." + text[at - _LONGEST // 4 :]
+    return shorten(text if line.rank is None else f"[rank {line.rank}] {text}", _LONGEST)
 
 
 def _is_alarming(text: str) -> bool:

@@ -70,6 +70,10 @@ class Signatures:
     def match(self, text: str) -> Signature | None:
         return _first(self._patterns, text)
 
+    def offset_in(self, text: str) -> int:
+        """Where the first matching pattern begins, or else 0."""
+        return next((text.find(one.pieces[0]) for one in self._patterns if one.found_in(text)), 0)
+
     def classify(self, lines: Sequence[Line]) -> list[tuple[Signature | None, Line]]:
         """`match` for many lines, trying only the patterns that occur among them."""
         text = "\n".join(line.text for line in lines)

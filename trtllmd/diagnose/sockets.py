@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import psutil
 
-from trtllmd.common.secrets import is_secret_name
+from trtllmd.common.secrets import MASK, secrets_in
 from trtllmd.common.text import printable, shorten
 
 # The `st` column of /proc/net/tcp, from the kernel's tcp_states.h.
 _ESTABLISHED, _LISTEN = "01", "0A"
+_LONGEST_COMMAND = 80
 
 
 class Holder(NamedTuple):
@@ -22,7 +23,7 @@ class Holder(NamedTuple):
         return self.command if self.pid is None else f"pid {self.pid} ({self.command})"
 
 
-UNSEEN = Holder(None, "a process of another user or container")
+_UNSEEN = Holder(None, "a process of another user or container")
 
 
 class _Socket(NamedTuple):
@@ -121,12 +122,13 @@ def _first_owner(pids: Iterable[int], inodes: set[str]) -> int | None:
 def _holder_of(inodes: set[str]) -> Holder:
     pid = _first_owner(psutil.pids(), inodes)
     if pid is None:
-        return UNSEEN
+        return _UNSEEN
     try:
         process = psutil.Process(pid)
-        program, *args = " ".join(process.cmdline()).split() or [process.name()]
+        program, *args = process.cmdline() or [process.name()]
     except psutil.Error:
         return Holder(pid, "just exited")
-    # We don't know a stranger's secrets, so stop at the first word that could lead to one.
-    safe = takewhile(lambda word: "@" not in word and not is_secret_name(word.split("=")[0]), args)
-    return Holder(pid, shorten(printable(" ".join([os.path.basename(program), *safe])), 60))
+    command = " ".join([os.path.basename(program), *args])
+    for secret in sorted(filter(None, secrets_in([program, *args])), key=len, reverse=True):
+        command = command.replace(secret, MASK)
+    return Holder(pid, shorten(printable(command), _LONGEST_COMMAND))

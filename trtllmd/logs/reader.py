@@ -40,7 +40,7 @@ def read_from(
     # Listed before reading: a part that has a successor is complete, so leaving it loses nothing.
     later = [
         Position(launch, part, 0)
-        for launch, part in _parts(folder)
+        for launch, part in log_parts(folder)
         if (launch, part) > position[:2] and (across_launches or launch == position.launch)
     ]
     for at in (position, *later):
@@ -61,16 +61,9 @@ def chunks(folder: str, start: Position, end: Position) -> Iterator[bytes]:
                 )
 
 
-def _parts(folder: str) -> list[tuple[int, int]]:
-    try:
-        return log_parts(folder)
-    except OSError:
-        return []
-
-
 def _sizes(folder: str, launch: int) -> list[tuple[int, int]]:
     sizes = []
-    for owner, part in _parts(folder):
+    for owner, part in log_parts(folder):
         if owner == launch:
             try:
                 sizes.append((part, os.stat(part_path(folder, launch, part)).st_size))

@@ -1,0 +1,1 @@
+"""trtllmctl. Standard library and `trtllmd.common` only, so that it starts fast."""

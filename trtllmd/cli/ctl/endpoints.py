@@ -1,0 +1,67 @@
+"""`endpoints`: the slots' addresses, as a table or as a load balancer's config."""
+
+import re
+from argparse import Namespace
+
+from trtllmd.cli.ctl.client import Client, Json, target
+from trtllmd.cli.ctl.errors import DONE, USAGE, CommandError
+from trtllmd.cli.ctl.output import show, show_json, table
+
+
+def run(client: Client, args: Namespace) -> int:
+    if args.json and args.format not in (None, "json"):
+        raise CommandError(USAGE, f"give either --json or --format {args.format}.")
+    answer = client.get(target("/v1/endpoints", slot=args.slot))
+    if args.json or args.format == "json":
+        show_json(answer)
+    else:
+        show({"nginx": nginx, "haproxy": haproxy, None: _table}[args.format](answer["endpoints"]))
+    return DONE
+
+
+def nginx(endpoints: list[Json]) -> list[str]:
+    """Replicas that are not ready stay in, as `down`: nginx refuses an empty upstream."""
+    lines = []
+    for group, members in _groups(endpoints).items():
+        lines.append(f"upstream {group} {{")
+        for member in members:
+            down = "" if member["ready"] else " down"
+            lines.append(f"    server {_place(member, 'http')}{down};  # {_word(member['name'])}")
+        lines.append("}")
+    return lines
+
+
+def haproxy(endpoints: list[Json]) -> list[str]:
+    lines = []
+    for group, members in _groups(endpoints).items():
+        lines += [f"backend {group}", "    mode http", "    balance leastconn"]
+        for member in members:
+            state = "check" if member["ready"] else "check disabled"
+            lines.append(f"    server {_word(member['name'])} {_place(member, 'http')} {state}")
+    return lines
+
+
+def _table(endpoints: list[Json]) -> list[str]:
+    rows = [
+        (e["name"], e["group"], "yes" if e["ready"] else "no", _place(e, "http"), _place(e, "grpc"))
+        for e in endpoints
+    ]
+    return table([("SLOT", "GROUP", "READY", "HTTP", "GRPC"), *rows])
+
+
+def _groups(endpoints: list[Json]) -> dict[str, list[Json]]:
+    groups: dict[str, list[Json]] = {}
+    for endpoint in endpoints:
+        if endpoint["ports"].get("http"):
+            groups.setdefault(_word(endpoint["group"]), []).append(endpoint)
+    return groups
+
+
+def _place(endpoint: Json, kind: str) -> str | None:
+    host, port = _word(endpoint["address"]), endpoint["ports"].get(kind)
+    return None if not port else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _word(text: str) -> str:
+    """Only characters that both balancers take literally."""
+    return re.sub(r"[^A-Za-z0-9_.:-]", "_", text)

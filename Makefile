@@ -1,16 +1,28 @@
 # Every target makes the venv that it needs. For another interpreter: make test PYTHON=python3.12
-PYTHON ?= python3
 VENV ?= .venv
+PYTHON ?= $(shell test -x $(VENV)/bin/python && echo $(VENV)/bin/python || echo python3)
 PYTEST_ARGS ?=
 SEED ?= 1
 
 BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
 PYTEST := $(BIN)/python -m pytest $(PYTEST_ARGS)
 # In the stamps' names, so that a change of PYTHON rebuilds the venv.
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 EMPTY := $(VENV)/.python-$(TAG)
 DEMO := $(VENV)/.demo-$(TAG)
 DEV := $(VENV)/.dev-$(TAG)
+
+# nvidia-pytriton asks for numpy 1, which has no wheel from Python 3.13 on. Only its own Python API
+# needs that, so there it goes in without its dependencies, and the rest of the extra by name.
+ifneq ($(filter 3.10 3.11 3.12,$(TAG)),)
+INSTALL_DEMO = $(PIP) --editable '.[demo]'
+else
+DEMO_EXTRA = $(shell $(PYTHON) -c 'import shlex, sys, tomllib; \
+	project = tomllib.load(sys.stdin.buffer)["project"]; \
+	print(shlex.join(project["optional-dependencies"]["demo"]))' < pyproject.toml)
+INSTALL_DEMO = $(PIP) --editable . numpy && $(PIP) --no-deps $(DEMO_EXTRA)
+endif
 
 .PHONY: help demo test lint test-gpu test-extra test-system chaos bench
 
@@ -51,9 +63,9 @@ $(EMPTY):
 	@touch $@
 
 $(DEMO): $(EMPTY) pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[demo]'
+	$(INSTALL_DEMO)
 	@touch $@
 
-$(DEV): $(EMPTY) pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[demo,dev]'
-	@touch $@ $(DEMO)
+$(DEV): $(DEMO)
+	$(PIP) --editable '.[dev]'
+	@touch $@

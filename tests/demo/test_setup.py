@@ -1,0 +1,49 @@
+"""What the demo needs, and what it says when that is missing."""
+
+import sys
+from importlib import metadata
+
+import pytest
+import tomli
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.triton import find_mpi
+from trtllmd.demo import triton
+from trtllmd.demo.toml import config_text
+from trtllmd.demo.weights import SIZE, product
+
+
+@pytest.mark.parametrize("missing", ["nvidia-pytriton", "openmpi", "mpi4py"])
+def test_a_missing_package_names_the_extra(monkeypatch, tmp_path, missing):
+    find_mpi(5)
+    real = metadata.distribution
+    monkeypatch.setattr(metadata, "distribution", lambda n: real("no-such" if n == missing else n))
+    with pytest.raises(triton.DemoError, match=rf"{missing} is not installed.*\[demo\]"):
+        triton.slot_settings(tmp_path, triton.find_mpi())
+
+
+def test_a_python_without_libpython_is_refused_before_triton_can_hang(monkeypatch, tmp_path):
+    monkeypatch.setattr(triton, "_PYTHON", "3.99")
+    with pytest.raises(triton.DemoError, match=r"apt install libpython3\.99"):
+        triton.slot_settings(tmp_path, find_mpi(5))
+
+
+def test_a_python_too_new_for_the_stubs_is_told_which_to_use(monkeypatch, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "libpython3.99.so.1.0").touch()
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    monkeypatch.setattr(triton, "_PYTHON", "3.99")
+    with pytest.raises(triton.DemoError, match=r"PYTHON=python3\.13"):
+        triton.slot_settings(tmp_path, find_mpi(5))
+
+
+def test_no_rank_could_give_the_answer_alone():
+    for rank in (0, 1):
+        assert product([int(row % 2 == rank) for row in range(SIZE)]) != product([1] * SIZE)
+
+
+@given(name=st.text(), key=st.text(), value=st.text() | st.lists(st.text()) | st.booleans())
+def test_any_text_stays_text_in_the_config(name, key, value):
+    slots = {name: {"env": {key: value}}}
+    assert tomli.loads(config_text({}, {}, slots))["slots"] == slots

@@ -1,0 +1,100 @@
+"""`trtllmd check`: would `run` or `reload` take this config? Writes nothing."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.secrets import Redactor
+from trtllmd.common.text import plural, printable
+from trtllmd.config.load import Config, load_config
+from trtllmd.config.secrets import redactor_for
+from trtllmd.config.settings import NodeSettings
+from trtllmd.hardware.inventory import Inventory
+from trtllmd.hardware.source import no_gpus, static_inventory
+from trtllmd.layout.blueprint import Blueprint
+from trtllmd.layout.build import Context, build_layout, needs_gpus
+from trtllmd.supervisor.store import read_node_state
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the daemon would make of a config."""
+
+    blueprints: dict[str, Blueprint]
+    problems: list[Problem]
+    inventory: Inventory
+    redact: Redactor
+
+    @property
+    def ok(self) -> bool:
+        return not any(problem.refuses for problem in self.problems)
+
+    def as_json(self) -> dict[str, Any]:
+        problems = [
+            {**asdict(p), "severity": p.severity.value, "message": self.redact(p.message)}
+            for p in self.problems
+        ]
+        return {"ok": self.ok, "gpu_source": self.inventory.source, "problems": problems}
+
+    def print_problems(self) -> None:
+        # Replicas have the same problems.
+        for line in dict.fromkeys(map(str, self.problems)):
+            print(printable(self.redact(line)), file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> int:
+    found = review(args.config, files=not args.no_files)
+    if args.json:
+        print(json.dumps({**found.as_json(), "slots": list(found.blueprints)}, indent=2))
+    else:
+        found.print_problems()
+        if found.ok:
+            print(printable(f"{args.config}: ok, {_summary(found, files=not args.no_files)}"))
+    return 0 if found.ok else 2
+
+
+def review(path: str, *, files: bool = True) -> Review:
+    """Without `files`, the config may be for another node: nothing on this one counts."""
+    config = None
+    try:
+        config = load_config(path, files=files)
+        context = _here(config) if files else _elsewhere(config.node)
+    except ConfigError as error:
+        blueprints, inventory = {}, Inventory(source="none")
+        problems = [*(config.problems if config else ()), *error.problems]
+    else:
+        layout = build_layout(config, context, files=files)
+        blueprints, problems, inventory = layout.blueprints, layout.problems, context.inventory
+    redact = redactor_for(config.slots.values() if config else (), os.environ)
+    return Review(blueprints, problems, inventory, redact)
+
+
+def _here(config: Config) -> Context:
+    inventory = static_inventory(config.node)
+    if inventory is None and needs_gpus(config):
+        from trtllmd.hardware.client import read_inventory  # asyncio, only for real GPUs
+
+        inventory = read_inventory(config.node)
+    state = read_node_state(config.node)
+    return state.context(config.node, inventory or no_gpus(), relocate=set(config.slots))
+
+
+def _elsewhere(node: NodeSettings) -> Context:
+    is_away = node.inventory and not os.path.exists(node.inventory)
+    inventory = None if is_away else static_inventory(node)
+    if inventory is None or inventory.source == "virtual":  # these CPUs are not that node's
+        inventory = (inventory or no_gpus()).model_copy(update={"cpus": (), "siblings": ()})
+    return Context(instance="00000000", inventory=inventory)
+
+
+def _summary(found: Review, *, files: bool) -> str:
+    slots = plural(len(found.blueprints), "slot")
+    if not files:
+        return f"{slots}. The node's GPUs, models and programs were not checked."
+    gpus = {gpu.uuid for slot in found.blueprints.values() for gpu in slot.assignment.gpus}
+    kind = "virtual GPU" if found.inventory.source == "virtual" else "GPU"
+    return f"{slots} on {plural(len(gpus), kind)}."

@@ -1,0 +1,94 @@
+"""`trtllmd plan`: what each slot would get, and exactly what would run. Writes nothing."""
+
+import argparse
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from trtllmd.cli.commands.check import Review, review
+from trtllmd.common.secrets import MASK
+from trtllmd.common.text import plural, printable
+from trtllmd.common.units import format_ranges
+from trtllmd.layout.blueprint import Blueprint
+
+_SOURCES = {"virtual": " (virtual)", "file": " (from the inventory file)"}
+
+
+def run(args: argparse.Namespace) -> int:
+    found = review(args.config)
+    # Half a plan would mislead: the slots that were refused need GPUs and ports too.
+    slots = [_describe(slot, found) for slot in found.blueprints.values()] if found.ok else []
+    if args.json:
+        print(json.dumps({**found.as_json(), "slots": slots}, indent=2))
+    else:
+        found.print_problems()
+        blocks = ("\n".join(map(printable, _lines(s, found.inventory.source))) for s in slots)
+        if found.ok:
+            print("\n\n".join(blocks) or "The config has no slots.")
+    return 0 if found.ok else 2
+
+
+def _describe(blueprint: Blueprint, found: Review) -> dict[str, Any]:
+    settings, assignment, spec = blueprint.settings, blueprint.assignment, blueprint.spec()
+    hidden = dict.fromkeys(settings.env_file_values.keys() - settings.env.keys(), MASK)
+    may_hold_secrets = {
+        "model_path": blueprint.model_path,
+        "workdir": settings.workdir,
+        "argv": spec.argv,
+        "env": spec.env | hidden,
+        "probes": asdict(spec.probes),
+        "notes": [problem.message for problem in found.problems if problem.slot == blueprint.name],
+    }
+    return {
+        "name": blueprint.name,
+        "runtime": settings.runtime,
+        "mode": blueprint.runtime().mode,
+        "ranks": spec.ranks,
+        "gpus": [{"index": gpu.index, "uuid": gpu.uuid} for gpu in assignment.gpus],
+        "why": assignment.why,
+        "address": settings.address,
+        "ports": dict.fromkeys(("http", "grpc", "metrics")) | assignment.ports,
+        "shm_prefix": assignment.shm_prefix,
+        "mpi_namespace": spec.mpi_namespace,
+        "cpus": list(assignment.cpus or found.inventory.cpus),
+        **found.redact.deep(may_hold_secrets),
+    }
+
+
+def _lines(slot: dict[str, Any], gpu_source: str) -> Iterator[str]:
+    how = f"{plural(slot['ranks'], 'rank')} under mpirun" if slot["ranks"] else "no mpirun"
+    mode = f", {slot['mode']} mode" if slot["mode"] else ""
+    gpus = "none"
+    if slot["gpus"]:
+        indices = format_ranges(gpu["index"] for gpu in slot["gpus"])
+        gpus = f"{indices}{_SOURCES.get(gpu_source, '')}: {slot['why']}"
+    ports = ", ".join(f"{name} {port}" for name, port in slot["ports"].items() if port)
+    probes = slot["probes"]
+    paths = [probes["ready_path"], probes["inference"] and probes["inference"]["path"]]
+    rows = {
+        "GPUs": [gpus],
+        "CPUs": [format_ranges(slot["cpus"]) or "the daemon's"],
+        "ports": [f"{ports} on {slot['address']}"],
+        "shm": [slot["shm_prefix"]],
+        "MPI job": [slot["mpi_namespace"] or "named by mpirun at launch"] if slot["ranks"] else [],
+        "probes": [", ".join(filter(None, paths)) or "none: ready once it runs"],
+        "workdir": [shlex.quote(slot["workdir"])],
+        "env": [f"{name}={shlex.quote(value)}" for name, value in sorted(slot["env"].items())],
+        "argv": _command_lines(slot["argv"], by_rank=bool(slot["ranks"])),
+    }
+    yield f"{slot['name']}: {slot['runtime']}{mode}, {how}"
+    for label, values in rows.items():
+        for at, value in enumerate(values):
+            yield f"  {'' if at else label:9}{value}"
+
+
+def _command_lines(argv: list[str], *, by_rank: bool) -> list[str]:
+    """One shell command, with each rank after the first on a line of its own."""
+    lines: list[list[str]] = [[]]
+    for word in argv:
+        if by_rank and word == ":":
+            lines.append([])
+        lines[-1].append(word)
+    return [f"{shlex.join(words)} \\" for words in lines[:-1]] + [shlex.join(lines[-1])]

@@ -1,0 +1,62 @@
+"""What the model's files say about how it must be launched."""
+
+from typing import Literal
+
+from trtllmd.common.record import Record
+
+MAX_WORLD_SIZE = 1024
+
+
+class Parallelism(Record):
+    """How a model is split over GPUs. A size is None where its source does not give it."""
+
+    tp: int | None = None
+    pp: int | None = None
+    cp: int | None = None
+    source: str = ""  # file:line
+
+    @property
+    def size(self) -> int:
+        return (self.tp or 1) * (self.pp or 1) * (self.cp or 1)
+
+    def __str__(self) -> str:
+        return f"tp {self.tp or 1} x pp {self.pp or 1} x cp {self.cp or 1}, from {self.source}"
+
+
+class IdGroups(Record):
+    """`0,1;2,3`: a group of ids for each instance of a model."""
+
+    groups: tuple[tuple[int, ...], ...]
+    line: int
+
+    @property
+    def ids(self) -> set[int]:
+        return {member for group in self.groups for member in group}
+
+
+class Model(Record):
+    """One folder of a Triton model repository."""
+
+    name: str
+    config: str = ""  # the path of its config.pbtxt, if it has one
+    # engine: TensorRT-LLM's engine backend, in C++ or Python. llmapi: its successor.
+    kind: Literal["engine", "llmapi", "other", "unreadable"] = "other"
+    backend: str = ""
+    parallelism: Parallelism | None = None
+    instances: int = 1
+    instances_line: int = 0
+    device_ids: IdGroups | None = None
+    participant_ids: IdGroups | None = None
+    steps: tuple[str, ...] = ()  # the models that an ensemble calls
+    one_token: str | None = None  # the JSON that asks its /generate route for one token
+
+
+class ModelFacts(Record):
+    source: str | None = None  # as configured
+    resolved: str | None = None  # with symlinks resolved; None if it was not seen on this host
+    models: tuple[Model, ...] = ()
+    parallelism: Parallelism | None = None  # from the options file of trtllm-serve
+
+    @property
+    def path(self) -> str | None:
+        return self.resolved or self.source

@@ -1,0 +1,24 @@
+"""Finding long options among the arguments that an operator wrote."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+
+class Option(NamedTuple):
+    written: str  # without its value, which may be a secret
+    value: str
+    span: range  # of its words
+
+
+def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterator[Option]:
+    """Each `--name=value` and `--name value`. getopt_long also takes any start of a name."""
+    for at, word in enumerate(args):
+        written, equals, value = word.partition("=")
+        if len(written) < 3 or not any(
+            name.startswith(written) if abbreviated else name == written for name in names
+        ):
+            continue
+        if equals or at + 1 == len(args):
+            yield Option(written, value, range(at, at + 1))
+        else:
+            yield Option(written, args[at + 1], range(at, at + 2))

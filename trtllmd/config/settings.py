@@ -184,7 +184,7 @@ class NodeSettings(Record):
     ] = None
     max_parallel_starts: Annotated[int | None, Key(_COUNT, "How many slots load at once.")] = None
     log_max_size: Annotated[int, Key(kinds.size(1024), "The size of one log file.")] = 100 * 2**20
-    log_keep: Annotated[int, Key(_COUNT, "How many log files each slot keeps.")] = 5
+    log_keep: Annotated[int, Key(integer(0, 10**6), "How many older log files a slot keeps.")] = 5
     signatures: Annotated[Words, Key(kinds.paths, "Files of further failure signatures.")] = ()
     application_xids: Annotated[
         tuple[int, ...], Key(resources.xids, "XIDs that only trigger a probe.")

@@ -28,6 +28,9 @@ _SWITCHES = (
     "--oversubscribe",  # trtllmd always passes it
     "--trtllm_llmapi_launch",
 )
+_SPAWN = "TRTLLM_ORCHESTRATOR_SPAWN_PROCESSES"
+# trtllmd sets these itself, from the slot's keys.
+_OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "TRTLLM_ORCHESTRATOR", _SPAWN)
 
 
 class BadFlags(Exception):
@@ -64,6 +67,10 @@ def slot_keys(launch: Launch, note: Callable[[str], None]) -> dict[str, Any]:
     if (pool := flags.multimodal_gpu0_cuda_mem_pool_bytes) != "0":
         rank0.append(f"--cuda-memory-pool-byte-size=0:{pool}")
     program, models = flags.tritonserver, flags.tensorrt_llm_model_name
+    orchestrator = flags.multi_model or launch.env.get("TRTLLM_ORCHESTRATOR") == "1"
+    prestarted = flags.disable_spawn_processes or launch.env.get(_SPAWN) == "0"
+    # Said outright, as a repository of several engines would be taken for an orchestrator's.
+    leader = flags.world_size != "1" and not flags.trtllm_llmapi_launch
     keys = {
         "model_repository": flags.model_repo and within(launch.folder, flags.model_repo),
         "gpus": launch.env.get("CUDA_VISIBLE_DEVICES"),
@@ -73,8 +80,8 @@ def slot_keys(launch: Launch, note: Callable[[str], None]) -> dict[str, Any]:
         "ports.metrics": flags.metrics_port,
         "address": "0.0.0.0",  # Triton's default, which the launcher leaves alone
         "executable": within(launch.folder, program) if program and "/" in program else program,
-        "mode": "orchestrator" if flags.multi_model else None,
-        "spawn_workers": False if flags.multi_model and flags.disable_spawn_processes else None,
+        "mode": "orchestrator" if orchestrator else "leader" if leader else None,
+        "spawn_workers": False if orchestrator and prestarted else None,
         "worker_models": models.split(",") if isinstance(models, str) else None,
         "mpi": False if flags.no_mpi else None,
         "rank0_args": rank0 or None,
@@ -83,4 +90,5 @@ def slot_keys(launch: Launch, note: Callable[[str], None]) -> dict[str, Any]:
         "workdir": None if launch.folder == "." else launch.folder,
         "cpus": launch.cpus and [launch.cpus],
     }
+    keys |= {f"env.{name}": value for name, value in launch.env.items() if name not in _OURS}
     return {key: value for key, value in keys.items() if value is not None}

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from trtllmd.common.secrets import is_secret_name, secrets_in
-from trtllmd.config.limits import MAX_DEPTH, MAX_ENTRIES, MAX_SLOTS
+from trtllmd.config.limits import MAX_BYTES, MAX_DEPTH, MAX_ENTRIES, MAX_SLOTS
 from trtllmd.importer.shell import ASSIGNMENT, UNKNOWN, Command, Lexer, Unclosed
 
 LAUNCHER = "launch_triton_server.py"
@@ -44,6 +44,7 @@ class Script:
         self.read_whole = True
         self._scopes = [_Scope()]
         self._blocks = 0
+        self._volume = 0  # each launch repeats every export
         self._read(text, 1)
 
     @property
@@ -63,6 +64,7 @@ class Script:
                     len(self._scopes) > MAX_DEPTH
                     or len(self._scope.variables) > MAX_ENTRIES
                     or len(self.launches) >= MAX_SLOTS
+                    or self._volume > MAX_BYTES // 4
                 ):
                     self._give_up(command.line, "too many launches, variables or subshells")
                     return
@@ -181,6 +183,7 @@ class Script:
             notes.append("the redirection is dropped: `trtllmctl logs` shows a slot's output.")
         self.notes += [(command.line, note) for note in notes]
         folder = variables.get("PWD", UNKNOWN)
+        self._volume += len(ascii((arguments, env, folder)))
         self.launches.append(Launch(command.line, arguments, env, folder, cpus))
 
 

@@ -1,6 +1,7 @@
 """Writes a script's launches as TOML that is sure to load."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +21,6 @@ from trtllmd.importer.shell import UNKNOWN
 Keys = dict[str, Any]
 Note = Callable[[str], None]
 
-# trtllmd sets these itself, from `gpus`.
-_OURS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 # These keep the script's spelling, so that a relative path stays relative.
 _PATHS = ("model_repository", "executable", "workdir")
 _COMMENTS = {"address": "as under the launcher; without this line, loopback only"}
@@ -71,7 +70,6 @@ def _slot(launch: Launch, redact: Redactor, taken: set[int], note: Note) -> Keys
     except BadFlags as error:
         note(f"no slot was made: {error}, so the launcher would refuse this line too.")
         return None
-    written |= {f"env.{name}": value for name, value in launch.env.items() if name not in _OURS}
     keys: Keys = {}
     for key, value in written.items():
         try:
@@ -104,6 +102,8 @@ def _checked(key: str, value: Any, redact: Redactor) -> Any:
         raise ValueError("it holds a secret. Put that in an env_file.")
     if any(UNKNOWN in word for word in words):
         raise ValueError("only running the script could tell its value. Set it by hand.")
+    if key not in _PATHS and any(re.search(r"(^|[:=])~(/|:|$)", word) for word in words):
+        raise ValueError("it needs the home folder, and ~ is not expanded here. Set it by hand.")
     if key == "gpus":  # to CUDA a lone number is an index, and "" or -1 means none
         value = [] if value.strip() in ("", "-1") else [value]
     takes = SLOT_KEYS[table].takes

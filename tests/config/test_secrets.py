@@ -1,0 +1,68 @@
+"""Env files, and which values of a config are masked."""
+
+import pytest
+
+from trtllmd.common.secrets import MASK
+from trtllmd.config.secrets import redactor_for
+
+SLOT = '[slots.a]\nmodel_repository = "/m"\nenv_file = "vars"\n'
+
+
+def test_an_env_file_is_read_as_dotenv_and_systemd_write_it(load, tmp_path):
+    (tmp_path / "vars").write_text(
+        "\ufeff# comment\r\n; comment\n\nexport A=1\nB = two words  # why\nC=a#b\nD=\nE= # none\n"
+        "F='$HOME \\n'  # why\n"
+        'G="say \\"hi\\"\\n\\q"\nH="two\nlines"\nI=one\\\ntwo\nJ=a=b'
+    )
+    assert load(SLOT).slots["a"].env_file_values == {
+        "A": "1",
+        "B": "two words",
+        "C": "a#b",
+        "D": "",
+        "E": "",
+        "F": "$HOME \\n",
+        "G": 'say "hi"\n\\q',
+        "H": "two\nlines",
+        "I": "onetwo",
+        "J": "a=b",
+    }
+
+
+@pytest.mark.parametrize("line", ["hunter22", 'A="hunter22', "A= 'hunter22", "A='x'hunter22"])
+def test_a_bad_env_file_gives_the_lines_number_but_not_its_text(errors, tmp_path, line):
+    (tmp_path / "vars").write_text(f"OK=1\n{line}\n")
+    [error] = errors(SLOT)
+    assert error.startswith("trtllmd.toml:3: slots.a.env_file: vars:2: ")
+    assert "hunter22" not in error
+
+
+def test_a_missing_env_file_matters_only_where_files_are_read(load):
+    assert load(SLOT).slots == {}
+    assert load(SLOT, files=False).problems == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'env = ["HF_TOKEN=hunter22"]',
+        'env."HF_TOKEN=hunter22" = ""',
+        'env.HF_TOKEN = ["hunter22"]',
+        'args = "--api-key hunter22 | tee"',
+        'wrapper = "HF_TOKEN=hunter22 run"',
+    ],
+)
+def test_errors_about_env_and_arguments_do_not_repeat_them(errors, line):
+    [error] = errors(f'[slots.a]\nmodel_repository = "/m"\n{line}')
+    assert "hunter22" not in error
+
+
+def test_every_source_of_secrets_is_masked_and_nothing_else(load, tmp_path):
+    (tmp_path / "vars").write_text("PLAIN=from-the-file")
+    config = load(f"""{SLOT}
+        env = {{ HF_TOKEN = "from-env", MAX_TOKENS = "1000000" }}
+        args = ["--api-key", "from-args"]
+    """)
+    environ = {"NGC_KEY": "inherited", "PROXY": "http://me:in-a-url@host", "PATH": "/usr/bin"}
+    redact = redactor_for(config.slots.values(), environ)
+    shown = redact("from-the-file from-env from-args inherited in-a-url 1000000 /usr/bin")
+    assert shown.split() == [MASK] * 5 + ["1000000", "/usr/bin"]

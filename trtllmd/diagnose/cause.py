@@ -54,14 +54,19 @@ def find_cause(
     report = final_report(ending)
     partial = near_end > start or len(ending) == _ENDING_LINES
     earlier = _suspect_lines(signatures, folder, start, end, served) if partial else ()
-    found, abort = _first_cause(signatures, chain(earlier, [ending]))
+    # While serving, an error of a rank that did not end the job was survived, or a client's text.
+    culprit = report.rank if served and report else None
+    found, abort = _first_cause(signatures, chain(earlier, [ending]), culprit)
     # Only an abort that mpirun's last word does not contradict: the line may be a client's text.
     if abort and (report is None or (report.rank, report.signal) == (abort.rank, None)):
         report = abort
-    fatal_signal = report.signal if report else _signal_of(returncode)
-
     # No log line leads to a SIGKILL, and a serving process logs much that it survives.
-    if found and not (served and fatal_signal == signal.SIGKILL):
+    if served and report and report.signal == signal.SIGKILL:
+        found = None
+    elif served and _signal_of(returncode) == signal.SIGKILL:
+        found = report = None
+
+    if found:
         signature, line = found
         rank = report.rank if line.rank is None and report else line.rank
         cause = Cause(signature.id, signature.cause, rank, [], signature.advice, signature.retry)
@@ -86,18 +91,18 @@ def find_cause(
 
 
 def _first_cause(
-    signatures: Signatures, batches: Iterable[list[Line]]
+    signatures: Signatures, batches: Iterable[list[Line]], culprit: int | None
 ) -> tuple[tuple[Signature, Line] | None, Report | None]:
     abort = None
     for batch in batches:
         for signature, line in signatures.classify(batch):
             if signature is None:
                 continue
-            if signature.kind == "crash":
-                abort = abort or abort_report(line)
-            # After an abort the other ranks fail too, but the aborting rank's own output can
-            # reach the log later than mpirun's message.
-            elif signature.kind == "cause" and (not abort or line.rank in (None, abort.rank)):
+            if signature.kind == "crash" and not abort and (abort := abort_report(line)):
+                # The other ranks now fail too, but this one's own output can reach the log later
+                # than mpirun's message.
+                culprit = abort.rank if culprit is None else culprit
+            elif signature.kind == "cause" and (culprit is None or line.rank in (None, culprit)):
                 return (signature, line), abort
     return None, abort
 

@@ -51,7 +51,7 @@ def _try_bind(address: str, port: int) -> None:
 
 def _workdir(workdir: str | None) -> str | None:
     if workdir and not os.path.isdir(workdir):
-        return f"the workdir {workdir} is not a folder that exists"
+        return f"the workdir {workdir} does not exist as a folder"
     if workdir and not os.access(workdir, os.X_OK):
         return f"this user may not enter the workdir {workdir}"
     return None

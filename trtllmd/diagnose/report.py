@@ -37,7 +37,8 @@ def final_report(lines: Sequence[Line]) -> Report | None:
     found = reports[-1]
     rank = int(found["crashed"] or found["aborted"] or found["exited"])
     signal, code = (int(found[name]) if found[name] else None for name in ("signal", "code"))
-    return Report(rank, f"mpirun: {found[0]}", signal, code)
+    said = found[0] if code is None else f"saw rank {rank} exit first, with status {code}"
+    return Report(rank, f"mpirun {said}", signal, code)
 
 
 def abort_report(line: Line) -> Report | None:

@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from trtllmd.cli.ctl.client import Client, Json, quote
 from trtllmd.cli.ctl.errors import DONE
-from trtllmd.cli.ctl.output import clock, quoted, show, show_json, wrap
+from trtllmd.cli.ctl.output import WIDTH, clock, quoted, show, show_json, wrap
 from trtllmd.cli.ctl.status import remarks, situation
 from trtllmd.common.text import plural, printable
 from trtllmd.common.units import format_duration
@@ -39,7 +39,8 @@ def render(answer: Json, now: float) -> list[str]:
     log = [printable(f"Log: {answer['log']}")] if answer["log"] else []
 
     # Sections get the rows that are left, in order of need.
-    room = _HEIGHT - len(head) - len(what) - len(steps) - len(log)
+    room = _HEIGHT - len(head) - len(what) - len(steps)
+    room -= sum(1 + len(line) // WIDTH for line in log)  # left whole, to be copied
     evidence = failure["evidence"] if failure else []
     notes = _fit(notable, room - min(len(evidence), 3))
     room -= len(notes)

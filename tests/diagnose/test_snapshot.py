@@ -1,0 +1,29 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+
+from trtllmd.diagnose.snapshot import snapshot
+
+
+def test_each_process_gets_a_line_and_ranks_come_first(tmp_path):
+    odd_name = shutil.copy(shutil.which("sleep"), tmp_path / "a) b\n")
+    frozen = subprocess.Popen(["sleep", "60"], executable=odd_name)
+    spinning = subprocess.Popen(["sh", "-c", "while :; do :; done"])
+    gone = subprocess.Popen(["true"])
+    try:
+        gone.wait()
+        frozen.send_signal(signal.SIGSTOP)
+        os.waitpid(frozen.pid, os.WUNTRACED)
+        lines = snapshot([gone.pid, frozen.pid, spinning.pid], {spinning.pid: 0, frozen.pid: 1})
+    finally:
+        for process in (frozen, spinning):
+            process.kill()
+            process.wait()
+    assert re.fullmatch(
+        rf"rank 0, pid {spinning.pid} \(sh\): running, CPU \d+%, 1 thread", lines[0]
+    )
+    assert lines[1].startswith(f"rank 1, pid {frozen.pid} (a) b\\n): stopped")
+    assert lines[1].endswith("CPU 0%, 1 thread")
+    assert lines[2:] == [f"pid {gone.pid}: gone"]

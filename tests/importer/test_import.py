@@ -164,6 +164,13 @@ def test_a_variable_that_doubles_for_ever_is_given_up_on(imported):
     assert slot.env == {}
 
 
+def test_a_script_that_calls_itself_is_given_up_on():
+    script = """A='sh -c "$A"; sh -c "$A" # launch_triton_server.py'; sh -c "$A" """
+    translation = translate(script, "start.sh")
+    assert not translation.complete
+    assert "the rest of the script was not read" in translation.notes[-1].message
+
+
 @pytest.mark.parametrize(("script", "code"), [(ONE, 0), (f"{ONE}\n{ONE} --m", 1)])
 def test_the_command_reads_stdin_and_fails_if_a_launch_is_lost(monkeypatch, capsys, script, code):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(f"\ufeff{script}\r\n".encode())))

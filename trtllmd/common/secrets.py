@@ -17,10 +17,8 @@ _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE"
     r"|(?:^|_)(?:TOKEN|KEY|APIKEY|API_KEYS|PASS|CREDENTIALS?)(?:_[0-9]+)?$|_PWD$"
 )
-_NAMED_VALUE = re.compile(
-    r"""(?<![\w-])(?=(?:(-[\w-]+)\s+(?!-)|([\w-]+)(?:=|":\s*))"""
-    r"""(?:"([^"]*)"|'([^']*)'|([^\s"']{1,4096})))"""
-)
+_NAME = re.compile(r'(?<![\w-])(?:(-[\w-]+)\s+(?![\s-])|([\w-]+)(?:=|":\s*))')
+_VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^\s"']+)""")
 _CREDENTIAL = re.compile(
     r"://[^/\s:@]*:([^/\s@]+)@|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
 )
@@ -40,9 +38,9 @@ def secrets_in(words: Iterable[str]) -> Iterator[str]:
         if value and re.fullmatch(r"[\w-]+", name) and is_secret_name(name):
             yield value
         # One word may hold a whole command line (sh -c), or JSON.
-        for found in _NAMED_VALUE.finditer(word):
-            if is_secret_name(found[1] or found[2]):
-                yield found[3] or found[4] or found[5] or ""
+        for found in _NAME.finditer(word):
+            if is_secret_name(found[1] or found[2]) and (given := _VALUE.match(word, found.end())):
+                yield given[1] or given[2] or given[3] or ""
         for found in _CREDENTIAL.finditer(word):
             yield found[1] or found[2]
 

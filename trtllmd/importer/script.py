@@ -10,6 +10,7 @@ from trtllmd.importer.shell import ASSIGNMENT, UNKNOWN, Command, Lexer, Unclosed
 
 LAUNCHER = "launch_triton_server.py"
 
+_MAX_WORDS = 20_000  # `sh -c "$A"` can call itself
 _OPENERS = {"if", "for", "while", "until", "case", "select", "{"}
 _CLOSERS = {"fi", "done", "esac", "}"}
 # Words before a command that change nothing that a slot needs. "$" is a pasted prompt.
@@ -44,6 +45,7 @@ class Script:
         self.read_whole = True
         self._scopes = [_Scope()]
         self._blocks = 0
+        self._words = 0
         self._volume = 0  # each launch repeats every export
         self._read(text, 1)
 
@@ -60,22 +62,28 @@ class Script:
                     self._scopes.append(self._scope.copy())
                 elif command.ender == ")" and len(self._scopes) > 1:
                     self._scopes.pop()
-                if (
-                    len(self._scopes) > MAX_DEPTH
-                    or len(self._scope.variables) > MAX_ENTRIES
-                    or len(self.launches) >= MAX_SLOTS
-                    or self._volume > MAX_BYTES // 4
-                ):
-                    self._give_up(command.line, "too many launches, variables or subshells")
+                if self.read_whole and self._is_too_much():
+                    self._give_up(command.line, "too many commands, variables or subshells")
+                if not self.read_whole:
                     return
         except Unclosed as error:
             self._give_up(error.line, "a quote or a bracket is never closed")
+
+    def _is_too_much(self) -> bool:
+        return (
+            self._words > _MAX_WORDS
+            or self._volume > MAX_BYTES // 4
+            or len(self._scopes) > MAX_DEPTH
+            or len(self.launches) >= MAX_SLOTS
+            or max(map(len, (self._scope.variables, self.secrets, self.notes))) > MAX_ENTRIES
+        )
 
     def _give_up(self, line: int, cause: str) -> None:
         self.read_whole = False
         self.notes.append((line, f"{cause}; the rest of the script was not read."))
 
     def _follow(self, command: Command) -> None:
+        self._words += len(command.words)
         self.secrets.update(secrets_in(command.words))
         given: dict[str, str] = {}
         words: list[str] = []

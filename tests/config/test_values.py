@@ -1,5 +1,7 @@
 """Each key takes the spellings that people use, and says what is wrong with the others."""
 
+import subprocess
+import sys
 from operator import attrgetter
 
 import pytest
@@ -34,6 +36,7 @@ UUID = "GPU-8f6c1a2e-0b1d-4c3e-9a7f-1234567890ab"
         ('extra_ports = ["nccl", "side"]', {"nccl": 1, "side": 1}),
         ("extra_ports = { workers = 8 }", {"workers": 8}),
         ("env = { A = 1, B = true, C = 24.10 }", {"A": "1", "B": "true", "C": "24.10"}),
+        ("args = \"--a\u00a0'b\u00a0c'\"", ("--a", "b\u00a0c")),
         ('args = ["--threads", 8]', ("--threads", "8")),
         ("""args = "--a 'b | c' d#e" """, ("--a", "b | c", "d#e")),
         ("args = '''\n--a \\\n  b\n'''", ("--a", "b")),
@@ -90,6 +93,7 @@ def test_a_node_key_is_normalised(load, line, expected):
         ("health.inference.body = { t = nan }", "can't be sent as JSON"),
         ('restart = { backoff = "1m", backoff_max = 5 }', "is less than restart.backoff"),
         ('args = "a | b"', '["sh", "-c", "..."]'),
+        ('args = "--a \u201cb c\u201d"', "curly quotes"),
         ('args = "a 2>log"', "> means something only to a shell"),
         ('args = "--home $HOME"', "$ means something only to a shell"),
         ('args = "\'a"', "never closed"),
@@ -161,6 +165,14 @@ def test_paths_are_absolute_and_keep_their_links(load, tmp_path, monkeypatch):
     assert slot.wrapper == ("/home/me/wrap", "./argument")
     assert (slot.hooks.post_stop, slot.hooks.on_event) == ((f"{tmp_path}/tidy",), ("logger",))
     assert slot.workdir == str(tmp_path)
+
+
+def test_text_that_the_locale_cannot_pass_on_is_refused(tmp_path):
+    (tmp_path / "c.toml").write_bytes('slots.a.model_repository = "/é"'.encode())
+    code = "from trtllmd.config.load import load_config; print(*load_config('c.toml').problems)"
+    env = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    shown = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
+    assert b"Set LC_ALL=C.UTF-8" in shown
 
 
 def test_a_url_stays_a_url(load):

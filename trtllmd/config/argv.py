@@ -6,18 +6,23 @@ import shlex
 from trtllmd.config.kinds import SCALAR, as_list, as_path, as_text, as_word, kind, one_or_many
 
 _QUOTED = re.compile(r"""'[^']*'|"(?:[^"\\]|\\.)*"|\\.""", re.DOTALL)
+# A continued line, or a no-break space from a web page, parts two words as a space does.
+_QUOTED_OR_SPACE = re.compile(rf"(?P<space>\\\n|\s)|{_QUOTED.pattern}", re.DOTALL)
 _NEEDS_A_SHELL = re.compile(r"[|&;<>`]+|\$(?=[({A-Za-z_])|(?<!\S)#")
 
 
 def _split(text: str) -> list[str]:
-    text = _QUOTED.sub(lambda found: " " if found[0] == "\\\n" else found[0], text.rstrip(" \t"))
+    text = _QUOTED_OR_SPACE.sub(lambda found: " " if found["space"] else found[0], text)
     try:
         words = shlex.split(text)
     except ValueError:
         raise ValueError(
             "has a quote that is never closed, or ends in a backslash. A list needs no quoting."
         ) from None
-    if found := _NEEDS_A_SHELL.search(_QUOTED.sub("_", text)):
+    unquoted = _QUOTED.sub("_", text)
+    if re.search("[\u2018\u2019\u201c\u201d]", unquoted):
+        raise ValueError("has curly quotes, which hold no words together. Use straight ones.")
+    if found := _NEEDS_A_SHELL.search(unquoted):
         raise ValueError(
             f"{found[0][:3]} means something only to a shell, and none is used. "
             'Write ["sh", "-c", "..."] to have one, or put it in quotes to pass it on as text.'

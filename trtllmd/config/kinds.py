@@ -44,7 +44,11 @@ def as_text(value: object) -> str:
         raise ValueError(f"expected text, not {quoted(value)}. Write one value, in quotes.")
     if re.search("[\0\ud800-\udfff]", value):
         raise ValueError("holds a NUL or a broken character, which no program can be given.")
-    if len(value.encode()) > MAX_TEXT:
+    try:
+        encoded = os.fsencode(value)
+    except UnicodeEncodeError:
+        raise ValueError("has letters that this locale lacks. Set LC_ALL=C.UTF-8.") from None
+    if len(encoded) > MAX_TEXT:
         raise ValueError(f"is longer than {format_size(MAX_TEXT)}. Pass it in a file.")
     return value
 

@@ -1,0 +1,3 @@
+from tests.layout.conftest import bench
+
+__all__ = ["bench"]

@@ -1,14 +1,16 @@
 """Gives each slot its GPUs: what it had, then pins, then counts, then moves off bad cards."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from trtllmd.common.errors import Severity
 from trtllmd.common.text import plural, printable, shorten
 from trtllmd.common.units import format_ranges
 from trtllmd.plan.assignment import AssignedGpu, Assignment
 from trtllmd.plan.ledger import Ledger
-from trtllmd.plan.pool import Pool, label
+from trtllmd.plan.pool import Pool, label, no_answer
 from trtllmd.plan.request import Request
 
 Gpus = tuple[AssignedGpu, ...]
@@ -37,7 +39,13 @@ class _Placer:
         self._previous = previous
         self._ledger = Ledger(pool)
         self._held: dict[str, Gpus] = {}
-        self._short: dict[str, str] = {}  # slots that wait for a cordon or a fault to clear
+        # Cards that have not even given a UUID, and the slots that are short of one of them.
+        self._mute: dict[int | str, str] = {
+            card.index: f"GPU {card.index} {no_answer(card)}"
+            for card in pool.inventory.gpus
+            if not card.uuid
+        }
+        self._short: dict[str, str] = {}
         self._errors: dict[str, str] = {}
 
     def place(self, requests: Sequence[Request], relocate: set[str]) -> dict[str, Placement]:
@@ -54,7 +62,10 @@ class _Placer:
         for request in self._unsettled(pins):
             self._pin(request)
         for request in self._unsettled(counts):
-            self._keep(request)  # a list that became a count of the same size need not move
+            # A list that became a count of the same size need not move, unless off a bad card.
+            before = self._previous.get(request.name)
+            if before and not any(map(self._pool.trouble, before.gpus)):
+                self._keep(request)
         for request in self._unsettled(counts):
             self._count(request)
         for request in counts:
@@ -106,9 +117,12 @@ class _Placer:
         assert not isinstance(request.gpus, int)
         gpus: dict[str, AssignedGpu] = {}
         for name in request.gpus:
+            if name in self._mute:
+                self._short[request.name] = self._mute[name]
+                continue
             gpu = self._pool.find(name)
             if gpu is None:
-                self._not_found(request, name)
+                self._errors[request.name] = self._not_found(name)
                 return
             twice = f"{label(gpu)} is listed twice. Name it once." if gpu.uuid in gpus else ""
             if objection := twice or self._objection(request, gpu):
@@ -117,20 +131,14 @@ class _Placer:
             gpus[gpu.uuid] = gpu
         self._hold(request, tuple(gpus.values()))
 
-    def _not_found(self, request: Request, name: int | str) -> None:
-        cards = self._pool.inventory.gpus
-        if card := next((card for card in cards if card.index == name), None):
-            self._short[request.name] = (
-                f"GPU {name} does not answer ({card.error}); see dmesg, then reset it or reboot"
-            )
-        elif isinstance(name, int):
-            indices = _listed([card.index for card in cards])
-            self._errors[request.name] = f"there is no GPU {name}: this node has {indices}."
-        else:
-            self._errors[request.name] = (
-                f"{shorten(printable(name), 80)} is not the UUID of one GPU or MIG instance here. "
-                "`trtllmd inventory` lists them."
-            )
+    def _not_found(self, name: int | str) -> str:
+        if isinstance(name, int):
+            indices = _listed([card.index for card in self._pool.inventory.gpus])
+            return f"there is no GPU {name}: this node has {indices}."
+        return (
+            f"{shorten(printable(name), 80)} is not the UUID of one GPU or MIG instance here. "
+            "`trtllmd inventory` lists them."
+        )
 
     def _objection(self, request: Request, gpu: AssignedGpu) -> str:
         card = self._pool.cards[gpu.card]
@@ -150,32 +158,30 @@ class _Placer:
 
     def _count(self, request: Request) -> None:
         needed, room = request.gpu_count, self._ledger.room(request)
-        if needed <= room:
-            self._hold(request, self._ledger.choose(request))
-            return
         lack = f"it needs {plural(needed, 'GPU')} and there {_are(room)} left for it"
-        ailing = self._ledger.ailing(request)
-        if needed <= room + len(ailing):
-            self._short[request.name] = f"{lack}: {self._pool.trouble(ailing[0])}"
-        elif needed <= room + len(ailing) + len(mute := self._nameless()):
-            self._short[request.name] = f"{lack}: GPU {mute[0]} does not answer; see dmesg"
-        else:
-            self._errors[request.name] = f"{lack}: {self._census()}. {self._way_out()}"
+        # A slot that can only wait takes its GPUs now, or later slots would leave it none.
+        ailing = self._ledger.ailing(request)[: needed - room] if needed > room else []
+        unmet = needed - room - len(ailing)
+        if unmet > len(self._mute):
+            rest = ", and other slots have the rest" if any(self._held.values()) else ""
+            self._errors[request.name] = f"{lack}: {self._census}{rest}. {self._way_out}"
+            return
+        if unmet > 0:
+            self._short[request.name] = f"{lack}: {next(iter(self._mute.values()))}"
+        gpus = sorted([*self._ledger.choose(request), *ailing], key=lambda gpu: gpu.index or 0)
+        self._hold(request, tuple(gpus))
 
-    def _nameless(self) -> list[int]:
-        return [card.index for card in self._pool.inventory.gpus if not card.uuid]
-
+    @cached_property
     def _census(self) -> str:
         pool = self._pool
-        reasons = [
+        reasons = Counter(
             pool.withheld(pool.devices[uuid]) or ("in MIG mode" if card.mig else "")
             for uuid, card in pool.cards.items()
-        ]
-        parts = [f"{reasons.count(reason)} {reason}" for reason in sorted(set(reasons)) if reason]
-        if taken := len({gpu.uuid for gpus in self._held.values() for gpu in gpus}):
-            parts.append(f"{taken} given to other slots")
+        )
+        parts = [f"{count} {reason}" for reason, count in reasons.items() if reason]
         return ", ".join([f"the node has {len(pool.inventory.gpus)}", *parts])
 
+    @cached_property
     def _way_out(self) -> str:
         if self._pool.inventory.source == "virtual":
             return "Ask for fewer, remove a slot, or raise node.virtual_gpus."

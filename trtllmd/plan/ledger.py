@@ -10,6 +10,8 @@ from trtllmd.plan.pool import Pool
 from trtllmd.plan.request import Request
 from trtllmd.plan.topology import best_set
 
+_SHORTLIST = 32  # more than a real node has; it bounds the work for an invented one
+
 
 class Ledger:
     def __init__(self, pool: Pool) -> None:
@@ -53,14 +55,15 @@ class Ledger:
             self._list(gpu)
 
     def choose(self, request: Request) -> tuple[AssignedGpu, ...]:
-        """The least shared GPUs and, among those, the best connected. There must be room."""
+        """The least shared GPUs and, among those, the best connected. Perhaps too few."""
         chosen: list[Gpu] = []
-        for sharers in sorted(self._open):
+        for sharers in sorted(self._open) if request.shared else [0]:
             indices, needed = self._open[sharers], request.gpu_count - len(chosen)
             if self._flat or len(indices) <= needed:
                 chosen += [self._cards[index] for index in indices[:needed]]
             elif needed:
-                chosen += best_set([self._cards[index] for index in indices], needed, chosen)
+                shortlist = indices[: max(_SHORTLIST, 2 * needed)]
+                chosen += best_set([self._cards[index] for index in shortlist], needed, chosen)
         chosen.sort(key=lambda card: card.index)
         return tuple(self._pool.devices[card.uuid] for card in chosen)
 

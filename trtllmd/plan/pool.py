@@ -72,7 +72,7 @@ class Pool:
         if card is None:
             return f"{name} is missing; look for it with nvidia-smi -L and dmesg, or change gpus"
         if card.error:
-            return f"{name} does not answer ({card.error}); see dmesg, then reset it or reboot"
+            return f"{name} {no_answer(card)}"
         if gpu.uuid not in self.devices:
             return f"{name} is a MIG instance that is gone; create it again, or change gpus"
         if card.mig and not gpu.parent:
@@ -98,6 +98,10 @@ class Pool:
 
 def label(gpu: AssignedGpu) -> str:
     return f"GPU {gpu.uuid if gpu.parent or gpu.index is None else gpu.index}"
+
+
+def no_answer(card: Gpu) -> str:
+    return f"does not answer ({card.error}); see dmesg, then reset it or reboot"
 
 
 def _devices(cards: Iterable[Gpu]) -> Iterable[AssignedGpu]:

@@ -129,6 +129,7 @@ def test_the_llm_api_model_is_one_rank_with_auto_complete(bench):
     assert (spec.ranks, spec.env["CUDA_VISIBLE_DEVICES"]) == (1, "0,1,2,3")
     assert "--disable-auto-complete-config" not in spec.argv
     assert json.loads(spec.probes.inference.body)["sampling_param_max_tokens"] == 1
+    assert bench.refusal(mode="leader").key == "slots.a.mode"
 
 
 def test_the_llm_api_model_may_have_every_rank_started_for_it(bench):

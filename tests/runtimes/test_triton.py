@@ -129,6 +129,12 @@ def test_the_llm_api_model_is_one_rank_with_auto_complete(bench):
     assert (spec.ranks, spec.env["CUDA_VISIBLE_DEVICES"]) == (1, "0,1,2,3")
     assert "--disable-auto-complete-config" not in spec.argv
     assert json.loads(spec.probes.inference.body)["sampling_param_max_tokens"] == 1
+
+
+def test_the_llm_api_model_can_lead_only_if_it_has_ranks_to_lead(bench):
+    llmapi_model(bench.repository, tp=2)
+    assert bench.spec(mode="leader").ranks == 2
+    llmapi_model(bench.repository, tp=1)
     assert bench.refusal(mode="leader").key == "slots.a.mode"
 
 

@@ -150,8 +150,9 @@ class Shape:
         kinds = {model.kind for model in self.llms}
         if self.mode == "llmapi" and kinds == {"engine"}:
             yield Problem("the repository has no LLM API model. Remove mode.", key="mode")
-        if self.mode != "llmapi" and kinds == {"llmapi"}:
-            yield Problem(f"the LLM API model has no {self.mode} mode. Remove mode.", key="mode")
+        led = self.mode == "leader" and self.ranks > 1  # it takes such ranks for its workers
+        if self.mode != "llmapi" and kinds == {"llmapi"} and not led:
+            yield Problem("the LLM API model spawns its own workers. Remove mode.", key="mode")
         if self.mode != "orchestrator" and self.settings.spawn_workers is not None:
             message = f'only an orchestrator has this choice, and the mode is "{self.mode}".'
             yield Problem(f"{message} Remove it.", key="spawn_workers")

@@ -21,6 +21,7 @@ else
 DEMO_EXTRA = $(shell $(PYTHON) -c 'import shlex, sys, tomllib; \
 	project = tomllib.load(sys.stdin.buffer)["project"]; \
 	print(shlex.join(project["optional-dependencies"]["demo"]))' < pyproject.toml)
+PIP += --no-warn-conflicts
 INSTALL_DEMO = $(PIP) --editable . numpy && $(PIP) --no-deps $(DEMO_EXTRA)
 endif
 

@@ -7,7 +7,11 @@ from trtllmd.config.settings import SlotSettings
 
 
 def redactor_for(slots: Iterable[SlotSettings], environ: Mapping[str, str]) -> Redactor:
-    """Masks what these slots are given, and what they inherit from `environ`."""
+    return Redactor(secrets_of(slots, environ))
+
+
+def secrets_of(slots: Iterable[SlotSettings], environ: Mapping[str, str]) -> set[str]:
+    """What these slots are given, and what they inherit from `environ`."""
     values: set[str] = set()
     variables = set(environ.items())
     command_lines: set[tuple[str, ...]] = set()
@@ -27,4 +31,4 @@ def redactor_for(slots: Iterable[SlotSettings], environ: Mapping[str, str]) -> R
     values.update(value for name, value in variables if is_secret_name(name))
     for words in command_lines | {(value,) for _, value in variables}:
         values.update(secrets_in(words))
-    return Redactor(values)
+    return values

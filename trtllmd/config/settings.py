@@ -4,8 +4,6 @@ A field with a `Key` can be set in the config. The models themselves hold only n
 that stored settings load again without the files that they came from.
 """
 
-# ruff: noqa: RUF012 - pydantic copies mutable defaults
-
 from typing import Annotated, Literal, get_args
 
 from trtllmd.common.record import Record

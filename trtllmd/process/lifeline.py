@@ -1,0 +1,41 @@
+"""The daemon's end of its line to the keeper. `keeper` lists the words."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+
+
+class Lifeline:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._socket.set_inheritable(False)
+        self._socket.setblocking(False)
+
+    def say(self, line: str) -> None:
+        with suppress(OSError):  # a keeper that is gone, or suspended
+            self._socket.send(line.encode(errors="replace"))
+
+    def listen(self, on_word: Callable[[str], None], on_lost: Callable[[], None]) -> None:
+        loop = asyncio.get_running_loop()
+
+        def receive() -> None:
+            try:
+                word = self._socket.recv(64).decode()
+            except BlockingIOError:
+                return
+            except OSError:
+                word = ""
+            if word:
+                on_word(word)
+            else:
+                loop.remove_reader(self._socket.fileno())
+                on_lost()
+
+        loop.add_reader(self._socket.fileno(), receive)
+
+    async def beat(self, hang_timeout: float) -> None:
+        """Sent from the event loop, so that it stops when the loop does."""
+        while True:
+            self.say("beat")
+            await asyncio.sleep(hang_timeout / 4)

@@ -1,0 +1,194 @@
+"""The running node: wires its parts together, and takes the operator's commands."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from trtllmd.common.errors import ConfigError
+from trtllmd.common.tasks import first
+from trtllmd.layout.blueprint import Blueprint
+from trtllmd.plan.assignment import AssignedGpu
+from trtllmd.plan.pool import label
+from trtllmd.supervisor import machine, outcomes
+from trtllmd.supervisor.events import Entry
+from trtllmd.supervisor.fleet import Fleet, NotFound, Refused
+from trtllmd.supervisor.gate import Gate
+from trtllmd.supervisor.gpus import GpuWatch
+from trtllmd.supervisor.history import STOPPED_BY_OPERATOR
+from trtllmd.supervisor.hooks import Hooks
+from trtllmd.supervisor.machine import Phase
+from trtllmd.supervisor.outcomes import Result
+from trtllmd.supervisor.probes import Prober
+from trtllmd.supervisor.records import Cordon, InForce
+from trtllmd.supervisor.reload import Proposal, Reloader
+from trtllmd.supervisor.runner import Runner
+from trtllmd.supervisor.site import Site
+
+_COMMANDS = {
+    "start": machine.StartAsked("an operator started it"),
+    "stop": machine.StopAsked(STOPPED_BY_OPERATOR),
+    "restart": machine.RestartAsked("an operator restarted it"),
+}
+
+
+class Node:
+    def __init__(self, site: Site, in_force: InForce, config_path: str) -> None:
+        self.site = site
+        self._prober = Prober()
+        self._hooks = Hooks(site)
+        self.fleet = Fleet(site, in_force, self._hire)
+        self.gpus = GpuWatch(site, self.fleet)
+        self._gate = Gate(site, self.fleet, self.gpus)
+        self.reloader = Reloader(site, self.fleet, self.gpus, self._gate, config_path)
+        self._forced = asyncio.Event()
+        site.events.listeners.append(self._on_event)
+
+    def begin(self) -> None:
+        self.fleet.begin()
+        self.site.spawn(self.gpus.run)
+        self.site.spawn(self._finish_rollout)
+
+    async def command(
+        self, verb: str, runners: Sequence[Runner], uid: int | None, *, wait: bool
+    ) -> list[Result]:
+        if verb != "stop":
+            self._refuse_if_leaving(runners)
+        names = {runner.name for runner in runners if not runner.leaving}
+        stopped = [name for name in self.site.state.stopped if name not in names]
+        self.site.note(stopped=(*stopped, *(sorted(names) if verb == "stop" else ())))
+        for runner in runners:
+            self.site.events.add("command", verb, slot=runner.name, uid=uid)
+            runner.feed(_COMMANDS[verb])
+        until = outcomes.until_down if verb == "stop" else outcomes.until_up
+        waits = asyncio.gather(*(until(runner) for runner in runners if wait))
+        results, _ = await asyncio.gather(waits, self.site.flush())
+        return results or [outcomes.result(runner, True) for runner in runners]
+
+    async def wait(self, runners: Sequence[Runner], timeout: float | None) -> list[Result]:
+        decided = self.site.changed.until(lambda: all(map(outcomes.is_decided, runners)))
+        await first(decided, timeout=timeout)
+        return [outcomes.verdict(runner) for runner in runners]
+
+    async def reload(self, uid: int | None, *, only: str | None = None, wait: bool) -> Proposal:
+        """It goes on to its end whatever becomes of the caller."""
+        self._refuse_if_leaving(())
+        self.site.events.add("command", f"rollout {only}" if only else "reload", uid=uid)
+        answer: asyncio.Future[Proposal] = asyncio.get_running_loop().create_future()
+
+        def accepted(proposal: Proposal) -> None:
+            for change in proposal.changes:
+                if change.kind != "untouched":
+                    keys = f" ({', '.join(change.keys)})" if change.keys else ""
+                    self.site.events.add("daemon", change.kind + keys, slot=change.slot)
+            if not wait and not answer.done():
+                answer.set_result(proposal)
+
+        async def job() -> None:
+            try:
+                proposal = await self.reloader.reload(only, accepted)
+            except Exception as error:
+                if isinstance(error, ConfigError):
+                    why = (
+                        f"the config on disk was refused, and nothing changed: {error.problems[0]}"
+                    )
+                    self.site.warn(why, topic="reload")
+                if not answer.done():
+                    answer.set_exception(error)
+            else:
+                if not answer.done():
+                    answer.set_result(proposal)
+
+        self.site.spawn(job)
+        return await answer
+
+    async def cordon(
+        self, gpu: AssignedGpu, reason: str, uid: int | None, *, drain: bool
+    ) -> tuple[str, list[Result]]:
+        self.site.events.add("command", f"cordon {gpu.uuid}" + " --drain" * drain, uid=uid)
+        if gpu.uuid not in self.site.state.cordons:
+            why = reason or "by an operator"
+            self.gpus.set_cordon(gpu.uuid, Cordon(reason=why, time=time.time(), by_hand=True))
+        users = [runner for runner in self.gpus.users(gpu.uuid) if runner.life.wanted]
+        message = f"{label(gpu)} is cordoned."
+        if users and not drain:
+            message += f" Still on it, until the next start: {', '.join(r.name for r in users)}."
+        leaving = users if drain else []
+        for runner in leaving:
+            runner.feed(machine.RestartAsked(f"{label(gpu)} is being drained"))
+        results, _ = await asyncio.gather(
+            asyncio.gather(*map(_leave_gpu, leaving)), self.site.flush()
+        )
+        return message, results
+
+    async def uncordon(self, gpu: AssignedGpu, uid: int | None) -> str:
+        self.site.events.add("command", f"uncordon {gpu.uuid}", uid=uid)
+        was = gpu.uuid in self.site.state.cordons
+        self.gpus.set_cordon(gpu.uuid, None)
+        self.site.spawn(self.gpus.refresh)
+        await self.site.flush()
+        return f"{label(gpu)} " + ("may be used again." if was else "was not cordoned.")
+
+    def stop(self, *, force: bool) -> None:
+        self.reloader.abandon()
+        if force:
+            self._forced.set()
+            self.fleet.close(machine.Forced("the daemon was told to stop at once"))
+        else:
+            self.fleet.close(machine.StopAsked("the daemon is stopping"))
+
+    async def stopped(self) -> None:
+        """After `stop`: until nothing that can be ended is left."""
+        runners = self.fleet.runners
+
+        def busy(runner: Runner) -> bool:
+            return runner.launch is not None and runner.life.phase is not Phase.STUCK
+
+        await self.site.changed.until(lambda: not any(map(busy, runners.values())))
+        for runner in runners.values():
+            if runner.launch:
+                self.site.warn(
+                    f"{runner.name}: {runner.life.reason}; the next run will wait for it"
+                )
+        await self.finish_hooks()
+        self.fleet.forget()
+
+    async def finish_hooks(self) -> None:
+        limits = [b.settings.hooks.timeout for b in self.fleet.blueprints.values()]
+        await first(self._hooks.finish(), self._forced.wait(), timeout=max([30.0, *limits]))
+        await self._hooks.abort()
+
+    async def close(self) -> None:
+        """Leaves any group running, for the next daemon."""
+        await self.site.close()
+        await self.gpus.close()
+        await self._prober.close()
+
+    def _hire(self, blueprint: Blueprint) -> Runner:
+        return Runner(self.site, blueprint, self._gate, self._prober, self._hooks)
+
+    async def _finish_rollout(self) -> None:
+        with suppress(Refused):
+            await self.reloader.resume()
+
+    def _refuse_if_leaving(self, runners: Sequence[Runner]) -> None:
+        if self.fleet.closing:
+            raise Refused("the daemon is stopping.")
+        for runner in runners:
+            if runner.leaving:
+                raise NotFound(f"{runner.name} was removed from the config, and is only draining.")
+
+    def _on_event(self, entry: Entry) -> None:
+        if entry.state in ("starting", "ready"):
+            self.gpus.sample_soon()
+        runner = self.fleet.runners.get(entry.slot or "")
+        if runner and entry.kind != "hook":  # a failing hook must not call itself
+            self._hooks.call("on_event", runner.blueprint, entry)
+
+
+async def _leave_gpu(runner: Runner) -> Result:
+    """The drain has worked once the card is free, even if the slot has nowhere to go."""
+    if not (down := await outcomes.until_down(runner)).ok:
+        return down
+    up = await outcomes.until_up(runner)
+    return outcomes.result(runner, True) if runner.life.phase is Phase.WAITING else up

@@ -1,0 +1,70 @@
+"""One archive with all that a ticket needs, and no secret."""
+
+import io
+import json
+import os
+import platform
+import tarfile
+import time
+from collections.abc import Callable
+
+from trtllmd.api.views import Views
+from trtllmd.common.secrets import MASK
+from trtllmd.common.tasks import in_thread
+from trtllmd.logs.tail import tail
+from trtllmd.logs.writer import log_parts
+from trtllmd.supervisor.node import Node
+from trtllmd.supervisor.runner import Runner
+
+_LAUNCHES = 3
+_LINES = 2000
+
+
+async def bundle(node: Node, views: Views, runners: list[Runner]) -> bytes:
+    site = node.site
+    documents: dict[str, object] = {
+        "status.json": views.status(runners),
+        "gpus.json": views.gpus(),
+        "inventory.json": node.fleet.inventory.model_dump(),
+        "events.json": [entry.model_dump() for entry in site.events.entries],
+        "node.json": {
+            "settings": site.node.model_dump(),
+            "kernel": platform.release(),
+            "python": platform.python_version(),
+        },
+    }
+    for runner in runners:
+        # The settings in force, not the file: its comments may hold secrets that we don't know.
+        blueprint = runner.current
+        spec = blueprint.spec()
+        hidden = dict.fromkeys(blueprint.settings.env_file_values, MASK)
+        documents[f"slots/{runner.name}/explain.json"] = views.explain(runner)
+        documents[f"slots/{runner.name}/launch.json"] = {
+            **blueprint.model_dump(exclude={"settings": {"env_file_values", "env"}}),
+            "argv": spec.argv,
+            "env": spec.env | hidden,
+        }
+    logs = {runner.name: site.folders.logs(runner.name) for runner in runners}
+    return await in_thread(_pack, site.redactor.deep(documents), logs, site.redact)
+
+
+def _pack(
+    documents: dict[str, object], logs: dict[str, str], redact: Callable[[str], str]
+) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=3) as archive:
+
+        def add(name: str, text: str) -> None:
+            content = text.encode(errors="replace")
+            member = tarfile.TarInfo(os.path.join("trtllmd-bundle", name))
+            member.size, member.mtime = len(content), int(time.time())
+            archive.addfile(member, io.BytesIO(content))
+
+        for name, document in documents.items():
+            add(name, json.dumps(document, indent=2))
+        for slot, folder in logs.items():
+            for launch in sorted({launch for launch, _ in log_parts(folder)})[-_LAUNCHES:]:
+                lines = tail(folder, launch, _LINES)[0]
+                texts = (text if rank is None else f"[rank {rank}] {text}" for rank, text in lines)
+                add(f"slots/{slot}/launch-{launch}.log", "".join(f"{redact(t)}\n" for t in texts))
+    return buffer.getvalue()

@@ -1,0 +1,127 @@
+"""What Prometheus scrapes: our own metrics, and where the slots' metrics are."""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
+
+from trtllmd import __version__
+from trtllmd.api.views import Json, Views
+from trtllmd.common.net import host_and_port
+from trtllmd.supervisor.fleet import group_of
+from trtllmd.supervisor.machine import SERVING, STATES
+from trtllmd.supervisor.node import Node
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_GPU_HEALTH = ("ok", "cordoned", "lost", "unknown")
+_WILDCARDS = ("0.0.0.0", "::")
+
+Rows = list[tuple[list[str], Any]]
+
+
+class NodeMetrics(Collector):
+    def __init__(self, node: Node, views: Views) -> None:
+        self._node, self._views = node, views
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        runners = list(self._node.fleet.runners.values())
+        status = self._views.status(runners)
+        yield from self._daemon(status["daemon"])
+        yield from self._slots(status["slots"])
+        yield from self._gpus(self._views.gpus()["gpus"])
+        restarts = CounterMetricFamily(
+            "trtllmd_slot_restarts", "Automatic restarts.", labels=["slot", "cause"]
+        )
+        for runner in runners:
+            # A series that first appears at 1 is invisible to increase().
+            for cause, count in ({"unknown": 0} | runner.history.stored.restarts).items():
+                restarts.add_metric([runner.name, cause], count)
+        yield restarts
+        yield _gauge(
+            "slot_probe_seconds",
+            "How long the last probe took.",
+            ["slot", "probe"],
+            [
+                ([runner.name, kind], seconds)
+                for runner in runners
+                for kind, seconds in (runner.health.latency.items() if runner.health else ())
+            ],
+        )
+        bad = [([r.name], bool(r.health and r.health.bad_probes)) for r in runners]
+        yield _gauge("slot_bad_probe", "1 if the server rejects a probe.", ["slot"], bad)
+
+    def _daemon(self, daemon: Json) -> Iterator[Metric]:
+        labels = [__version__, daemon["containment"], daemon["gpu_source"]]
+        yield _gauge("info", "Always 1.", ["version", "containment", "gpu_source"], [(labels, 1)])
+        yield CounterMetricFamily(
+            "trtllmd_daemon_respawns", "Daemons that the keeper replaced.", daemon["respawns"]
+        )
+        started = round(time.time() - daemon["uptime"])
+        yield _gauge("daemon_start_time_seconds", "When the daemon started.", [], [([], started)])
+        refused = "reload" in self._node.site.warnings
+        yield _gauge("config_refused", "1 if the last reload was refused.", [], [([], refused)])
+
+    def _slots(self, slots: list[Json]) -> Iterator[Metric]:
+        states = [([s["name"], state], s["state"] == state) for s in slots for state in STATES]
+        yield _gauge(
+            "slot_state", "1 for the state that the slot is in.", ["slot", "state"], states
+        )
+        measures: dict[str, tuple[str, Callable[[Json], Any]]] = {
+            "wanted": ("1 if the slot should run.", lambda s: s["wanted"]),
+            "load_seconds": ("How long its last load took.", lambda s: s["last_load_seconds"]),
+            "flapping_ratio": (
+                "The share of recent probes that failed, while it flaps; else 0.",
+                lambda s: s["flapping"]["rate"] if s["flapping"] else 0,
+            ),
+            "config_drift": ("1 if its config on disk is not running.", lambda s: bool(s["drift"])),
+        }
+        for name, (meaning, read) in measures.items():
+            yield _gauge(f"slot_{name}", meaning, ["slot"], [([s["name"]], read(s)) for s in slots])
+
+    def _gpus(self, gpus: list[Json]) -> Iterator[Metric]:
+        named = [(["" if g["index"] is None else str(g["index"]), g["uuid"]], g) for g in gpus]
+        owners = [([*labels, slot], 1) for labels, gpu in named for slot in gpu["slots"]]
+        yield _gauge("gpu_owner", "1 for each slot of a GPU.", ["gpu", "uuid", "slot"], owners)
+        yield _gauge(
+            "gpu_health",
+            "1 for the health that the GPU is in.",
+            ["gpu", "uuid", "health"],
+            [([*labels, h], gpu["health"] == h) for labels, gpu in named for h in _GPU_HEALTH],
+        )
+        strangers = [(labels, len(gpu["strangers"])) for labels, gpu in named]
+        yield _gauge("gpu_strangers", "Processes of no slot.", ["gpu", "uuid"], strangers)
+
+
+def discovery(node: Node, asked_host: str | None) -> list[Json]:
+    """Prometheus HTTP service discovery. A slot on every address is at the one we were asked on."""
+    targets = []
+    for runner in node.fleet.runners.values():
+        blueprint = runner.current
+        spec, ports = blueprint.spec(), blueprint.assignment.ports
+        if runner.life.phase not in SERVING:
+            continue
+        if ports.get("metrics") in spec.listens:
+            port, path = ports["metrics"], "/metrics"
+        elif spec.probes.progress:
+            port, path = spec.probes.progress.port, spec.probes.progress.path
+        else:
+            continue
+        everywhere = blueprint.settings.address in _WILDCARDS
+        host = asked_host if everywhere and asked_host else spec.probes.host
+        labels = {"slot": runner.name, "group": group_of(blueprint), "__metrics_path__": path}
+        targets.append({"targets": [host_and_port(host, port)], "labels": labels})
+    return targets
+
+
+def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
+    family = GaugeMetricFamily(f"trtllmd_{name}", meaning, labels=labels)
+    for values, number in rows:
+        if number is not None:
+            family.add_metric(values, float(number))
+    return family

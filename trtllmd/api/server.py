@@ -1,0 +1,145 @@
+"""The control socket, and the optional read-only TCP listener."""
+
+import asyncio
+import logging
+import os
+import socket
+from contextlib import suppress
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from trtllmd.api.access import Door, may_command
+from trtllmd.api.routes import Handler, Routes
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.folders import SOCKET_NAME, socket_address
+from trtllmd.common.net import host_and_port
+from trtllmd.config.settings import NodeSettings
+from trtllmd.supervisor.site import Site
+
+_LARGEST_REQUEST = 128 * 1024
+
+
+class Listener:
+    """One set of routes on one socket."""
+
+    def __init__(self, routes: Routes, *, commands: bool) -> None:
+        private = routes.private() if commands else []
+        self._private = {route.handler for route in private}
+        app = web.Application(
+            client_max_size=_LARGEST_REQUEST, middlewares=[routes.errors, self._admit]
+        )
+        app.add_routes([*routes.public(), *private])
+        log = logging.getLogger("aiohttp.server")
+        log.addFilter(_is_our_fault)
+        # Cancelling a handler only ends its waiting: commands run on the node's own tasks.
+        self._runner = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            shutdown_timeout=0.2,
+            keepalive_timeout=0,
+            auto_decompress=False,
+        )
+        self._server: asyncio.AbstractServer | None = None
+
+    async def serve(self, listening: socket.socket) -> None:
+        await self._runner.setup()
+        assert self._runner.server
+        self._door = Door(self._runner.server)
+        loop = asyncio.get_running_loop()
+        unix = listening.family == socket.AF_UNIX
+        create = loop.create_unix_server if unix else loop.create_server
+        self._server = await create(self._door, sock=listening, backlog=256)
+
+    def stop_listening(self) -> None:
+        if self._server:
+            self._server.close()
+
+    async def close(self) -> None:
+        self.stop_listening()
+        if self._runner.server:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _admit(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.match_info.handler in self._private and not may_command(request):
+            message = "only root, the daemon's user and its group may do this."
+            return web.json_response({"error": message}, status=403)
+        await request.read()
+        await self._door.heard(request.transport)
+        response = await handler(request)
+        response.force_close()
+        return response
+
+
+class MetricsListener:
+    """Keeps the TCP listener where `node.metrics` says."""
+
+    def __init__(self, routes: Routes, site: Site) -> None:
+        self._routes, self._site = routes, site
+        self._address: tuple[str, int] | None = None
+        self._listener: Listener | None = None
+
+    def follow(self, settings: NodeSettings) -> None:
+        """If the new address can't be had, the old one serves on."""
+        old, new = self._address, settings.metrics
+        if old == new:
+            return
+        if old and new and old[1] == new[1] and self._listener:
+            self._listener.stop_listening()  # it may be all that is in the way
+            try:
+                self._move(new)
+            except ConfigError:
+                self._move(old)
+                raise
+        else:
+            self._move(new)
+
+    async def close(self) -> None:
+        if self._listener:
+            await self._listener.close()
+
+    def _move(self, address: tuple[str, int] | None) -> None:
+        listening = _bind_tcp(address) if address else None
+        if self._listener:
+            self._site.spawn(self._listener.close)
+        self._address, self._listener = address, None
+        if listening:
+            listener = self._listener = Listener(self._routes, commands=False)
+            self._site.spawn(lambda: listener.serve(listening))
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """A client that sends garbage, or hangs up, can't fill the log."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | ConnectionError)
+
+
+def bind_control(runtime_dir: str) -> socket.socket:
+    """The caller holds the folder's lock, so a socket that is there is stale."""
+    path = os.path.join(runtime_dir, SOCKET_NAME)
+    draft = os.path.join(runtime_dir, f".{SOCKET_NAME}")
+    listening = socket.socket(socket.AF_UNIX)
+    try:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+        with socket_address(draft) as address:
+            listening.bind(address)
+        os.chmod(draft, 0o660)
+        listening.listen(256)
+        os.replace(draft, path)  # clients never see it with another mode, or not yet listening
+    except OSError as error:
+        message = f"can't listen on {path}: {error.strerror}. Choose another folder."
+        raise ConfigError([Problem(message, key="node.runtime_dir")]) from None
+    return listening
+
+
+def _bind_tcp(address: tuple[str, int]) -> socket.socket:
+    try:
+        family, *_, place = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(place, family=family)
+    except OSError as error:
+        why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        message = f"can't listen on {host_and_port(*address)}: {why}. Free it, or choose another."
+        raise ConfigError([Problem(message, key="node.metrics")]) from None

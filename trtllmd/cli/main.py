@@ -1,0 +1,98 @@
+"""The `trtllmd` command. It imports only what was asked for: `run` stays on as the keeper."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from trtllmd import __version__
+from trtllmd.common.errors import ConfigError
+from trtllmd.common.folders import DEFAULT_CONFIG
+from trtllmd.common.text import printable
+from trtllmd.common.units import parse_duration
+
+_EXAMPLES = """\
+examples:
+  trtllmd demo                       three real Triton groups, no GPU needed
+  trtllmd check -c trtllmd.toml      every error in a config, with file and line
+  trtllmd plan -c trtllmd.toml       each slot's GPUs, ports and exact command
+  trtllmd run -c trtllmd.toml        supervise; then use trtllmctl
+  trtllmd import start.sh            turn launch_triton_server.py lines into slots
+"""
+
+
+def main() -> int:
+    args = build_parser().parse_args()
+    module = "import_script" if args.command == "import" else args.command
+    try:
+        code: int = importlib.import_module(f"trtllmd.cli.commands.{module}").run(args)
+        sys.stdout.flush()
+    except ConfigError as error:
+        if getattr(args, "json", False):
+            import json
+
+            print(json.dumps({"ok": False, "problems": [str(p) for p in error.problems]}))
+        for problem in error.problems:
+            print(printable(str(problem)), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again as it exits
+        return 1
+    return code
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trtllmd",
+        description="Supervises Triton and TensorRT-LLM servers on one GPU node.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trtllmd {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str, *, config: bool, json: bool) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        if config:
+            default = None if name == "inventory" else DEFAULT_CONFIG
+            meaning = f"the config (default: {default or 'none'})"
+            command.add_argument("-c", "--config", metavar="FILE", default=default, help=meaning)
+        if json:
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
+
+    add("run", "supervise, in the foreground", config=True, json=False).add_argument(
+        "--hang-timeout",
+        type=_hang_timeout,
+        default=20.0,
+        metavar="SECONDS",
+        help="replace a daemon that is unresponsive for this long (default: 20)",
+    )
+    add("check", "validate a config", config=True, json=True).add_argument(
+        "--no-files",
+        action="store_true",
+        help="away from its node: look at no model, GPU or program",
+    )
+    add("plan", "show what each slot would get and run", config=True, json=True)
+    add("doctor", "check this node, with a remedy for each fault", config=True, json=True)
+    add("inventory", "list the GPUs and how they are linked", config=True, json=True)
+    add("import", "turn a launch script into slots", config=False, json=False).add_argument(
+        "script", metavar="SCRIPT", help="a shell script, or - for stdin; it is not run"
+    )
+    add("demo", "run real Triton groups on virtual GPUs", config=False, json=False).add_argument(
+        "--once", action="store_true", help="exit after the demonstration"
+    )
+    add("schema", "print the config's JSON schema, for editors", config=False, json=False)
+    return parser
+
+
+def _hang_timeout(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if seconds < 1:
+        raise argparse.ArgumentTypeError("must be at least 1 second")
+    return seconds

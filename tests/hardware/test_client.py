@@ -159,7 +159,7 @@ async def test_a_cordoned_card_that_failed_is_left_alone_until_it_is_uncordoned(
         await monitor.inventory()
         monitor.exclude([nvml.uuids[1]])
         nvml.set(1, lost=False)
-        assert "left alone" in (await monitor.inventory()).gpus[1].error
+        assert (await monitor.inventory()).gpus[1].error == "it has fallen off the bus"
         monitor.exclude([])
         assert (await monitor.inventory()).gpus[1].error == ""
 

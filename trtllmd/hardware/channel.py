@@ -31,7 +31,7 @@ class Channel:
         self.job = job
         self.has_answered = False
         self._on_fault = on_fault
-        self._on_failure = on_failure
+        self.on_failure = on_failure
         self._loop = asyncio.get_running_loop()
         self._buffer = b""
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
@@ -93,7 +93,7 @@ class Channel:
     def _fail(self, why: str) -> None:
         if self._killed_at is None:
             self.kill(why)
-            self._on_failure(why)
+            self.on_failure(why)
 
     def _read(self) -> None:
         data = os.read(self._output.fileno(), 2**16)

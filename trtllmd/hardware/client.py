@@ -18,26 +18,30 @@ from trtllmd.hardware.source import static_inventory
 T = TypeVar("T")
 
 _MOST_UNKILLABLE = 2
-_LONGEST_BACKOFF = 60.0
+_LONGEST_BACKOFF = 15.0
+_FALLEN_OFF_THE_BUS = 79  # an XID
 
 
 class GpuMonitor:
     def __init__(
         self,
         on_fault: Callable[[GpuFault], None],
+        on_inventory: Callable[[Inventory], None] = lambda inventory: None,
         *,
         start_deadline: float = 40.0,  # without persistence mode, each card takes seconds to open
         deadline: float = 4.0,
         backoff: float = 1.0,
     ) -> None:
-        self._on_fault = on_fault
+        self._on_fault, self._on_inventory = on_fault, on_inventory
         self._start_deadline = start_deadline
         self._deadline = deadline
         self._backoff = backoff
-        self._cards: tuple[Gpu, ...] = ()  # as of the last good inventory
+        self._known = Inventory(source="nvml")  # the last good one
         self._excluded: frozenset[str] = frozenset()
         self._lost: set[str] = set()  # and reported
+        self._suspects: set[str] = set()  # faulted since a survey last looked at them
         self._channels: list[Channel] = []
+        self._relieved: list[Channel] = []  # watchers whose successor is still starting
         self._watcher: Channel | None = None
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._survey_error = ""
@@ -49,8 +53,17 @@ class GpuMonitor:
         """Why NVML can't be used just now, if so."""
         return self._survey_error or self._watch_error
 
+    @property
+    def _cards(self) -> tuple[Gpu, ...]:
+        return self._known.gpus
+
+    def assume(self, inventory: Inventory, excluded: Iterable[str]) -> None:
+        """Begin with an inventory that was read earlier, and watch its cards at once."""
+        self._known = inventory
+        self.exclude(excluded)
+
     async def inventory(self) -> Inventory:
-        """Read afresh. Faults are reported from the first call on."""
+        """Read afresh, but for the excluded cards. Faults are reported from the first call on."""
         return await asyncio.shield(self._task(self._survey))
 
     async def usage(self) -> dict[str, GpuUsage] | None:
@@ -58,16 +71,20 @@ class GpuMonitor:
         if self._watch_error or (self._survey_error and not self._watcher):
             return None
         task = self._task(self._measure)
-        await asyncio.wait([task], timeout=self._deadline)
+        await asyncio.wait([task], timeout=(patience := self._patience))
         if task.done():
             return task.result()
-        self._watch_error = self._watch_error or late(self._deadline)
+        self._watch_error = self._watch_error or late(patience)
         return None
 
     def exclude(self, uuids: Iterable[str]) -> None:
         """Keep no handle on exactly these cards, so that they can be reset."""
         self._excluded = frozenset(uuids)
         self._aim()
+
+    async def released(self) -> None:
+        """Until no monitor that can be ended has an excluded card open."""
+        await asyncio.shield(self._task(self._hand_over))
 
     async def close(self) -> None:
         self._closed = True
@@ -76,6 +93,12 @@ class GpuMonitor:
             recovery.cancel()
         await asyncio.gather(*(channel.close() for channel in self._channels))
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    @property
+    def _patience(self) -> float:
+        """A watcher that is still opening its cards is not stuck."""
+        running = self._watcher and self._watcher.has_answered
+        return self._deadline if running else max(self._deadline, self._start_deadline / 4)
 
     def _task(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "asyncio.Task[T]":
         """The one run of `work` that is under way, or a new one."""
@@ -94,16 +117,22 @@ class GpuMonitor:
         return self._channels[-1]
 
     async def _survey(self) -> Inventory:
-        # Every look at a cordoned card that hangs could leave a process stuck.
-        skip = [card.index for card in self._cards if card.error and card.uuid in self._excluded]
-        job = {"skip": skip, "count": len(self._cards)}
-        inventory = await _survey(self._open, job, self._start_deadline)
+        while True:
+            # An open card can't be reset, and a look at one that hangs can leave a process stuck.
+            spared, self._suspects = self._excluded - self._suspects, set()
+            skip = [card.index for card in self._cards if card.uuid in spared]
+            job = {"skip": skip, "count": len(self._cards)}
+            inventory = await _survey(self._open, job, self._start_deadline)
+            if inventory.error or spared <= self._excluded:  # else one was uncordoned meanwhile
+                break
         self._survey_error = inventory.error
         if inventory.error:
             if inventory.may_appear:
                 self._start_recovery()
+            self._on_inventory(inventory)
             return inventory
-        before, self._cards = self._cards, _recognise(inventory.gpus, self._cards)
+        before = self._cards
+        self._learn(inventory, _recognise(inventory.gpus, before))
         self._lost -= {card.uuid for card in self._cards if not card.error}
         present = {card.uuid for card in self._cards if card.error != host.LOST}
         for card in before:
@@ -112,7 +141,11 @@ class GpuMonitor:
                     self._report, {"uuid": card.uuid, "kind": "lost"}
                 )
         self._aim()
-        return inventory.model_copy(update={"gpus": self._cards})
+        return self._known
+
+    def _learn(self, inventory: Inventory, cards: Iterable[Gpu]) -> None:
+        self._known = inventory.model_copy(update={"gpus": tuple(cards)})
+        self._on_inventory(self._known)
 
     def _aim(self) -> None:
         """Have a watcher on exactly the cards that are wanted."""
@@ -126,8 +159,10 @@ class GpuMonitor:
         if self._watcher:
             if self._watcher.job == job:
                 return
-            self._watcher.kill()
+            self._watcher.on_failure = lambda why: None
+            self._relieved.append(self._watcher)
             self._watcher = None
+            self._task(self._hand_over)
         if not cards:
             self._watch_error = ""
             return
@@ -135,6 +170,14 @@ class GpuMonitor:
             self._watcher = self._open("watch", job, self._report, self._watch_failed)
         except MonitorError as error:
             self._watch_failed(str(error))
+
+    async def _hand_over(self) -> None:
+        """A fault often hits several cards, and an event that nobody listens for is gone."""
+        while self._relieved:
+            if self._watcher:
+                await asyncio.wait([self._task(self._measure)], timeout=self._patience)
+            leaving, self._relieved = self._relieved, []
+            await asyncio.gather(*(watcher.close() for watcher in leaving))
 
     async def _measure(self) -> dict[str, GpuUsage] | None:
         if not self._cards:
@@ -144,17 +187,24 @@ class GpuMonitor:
                 deadline = self._deadline if watcher.has_answered else self._start_deadline
                 answer = await watcher.ask(deadline)
             except MonitorError:
-                continue  # with its successor, if it was only replaced
-            self._watch_error = ""
-            return {usage["uuid"]: GpuUsage.model_validate(usage) for usage in answer}
+                continue  # with its successor, if it has one
+            if watcher is self._watcher:
+                self._watch_error = ""
+                return {usage["uuid"]: GpuUsage.model_validate(usage) for usage in answer}
         return None if self.error or self._closed else {}
 
     def _report(self, fields: dict[str, Any]) -> None:
         fault = GpuFault.model_validate(fields)
         if self._closed or (fault.kind == "lost" and fault.uuid in self._lost):
             return
-        if fault.kind == "lost":
+        if fault.kind == "lost" or fault.xid == _FALLEN_OFF_THE_BUS:
+            # CUDA now numbers the later cards differently, and NVML may be too ill for a survey.
             self._lost.add(fault.uuid)
+            lost = {"error": host.LOST}
+            cards = (c.model_copy(update=lost) if c.uuid == fault.uuid else c for c in self._cards)
+            self._learn(self._known, cards)
+        elif fault.uuid not in self._excluded:
+            self._suspects.add(fault.uuid)
         self._on_fault(fault)
 
     def _watch_failed(self, why: str) -> None:
@@ -197,13 +247,18 @@ async def _survey(
 
 
 def _recognise(cards: tuple[Gpu, ...], before: tuple[Gpu, ...]) -> tuple[Gpu, ...]:
-    """A card that has stopped answering is still the one that was at its index."""
+    """A card that has stopped answering, or was left alone, is the one that was at its index."""
     if len(cards) != len(before):
         return cards
     answering = {card.uuid for card in cards}
-    return tuple(
-        old.model_copy(update={"error": new.error})
-        if new.error and old.uuid not in answering
-        else new
-        for new, old in zip(cards, before, strict=True)
-    )
+
+    def merge(new: Gpu, old: Gpu) -> Gpu:
+        if new.error and old.uuid not in answering:
+            left_alone = new.error == host.LEFT_ALONE
+            return old if left_alone else old.model_copy(update={"error": new.error})
+        if new.uuid != old.uuid:
+            return new
+        unasked = {uuid: link for uuid, link in old.peers.items() if uuid not in answering}
+        return new.model_copy(update={"peers": unasked | new.peers})
+
+    return tuple(map(merge, cards, before))

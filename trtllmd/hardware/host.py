@@ -8,6 +8,8 @@ from trtllmd.common.units import parse_ranges
 
 # The error of a card that NVML reports as lost.
 LOST = "it has fallen off the bus"
+# What a survey says of a card that it was told not to open.
+LEFT_ALONE = "left alone while it is cordoned"
 
 _PCI = "/sys/bus/pci/devices"
 

@@ -19,8 +19,7 @@ class _Card(NamedTuple):
 def survey(patience: float, skip: Collection[int], count: int) -> Json:
     """The fields of an `Inventory`. If there still are `count` cards, `skip` are left alone."""
     try:
-        nvml.start()
-        found = pynvml.nvmlDeviceGetCount()
+        found = _start(attach=not skip)
     except pynvml.NVMLError_LibraryNotFound:
         return {"error": "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)"}
     except pynvml.NVMLError as error:
@@ -49,6 +48,15 @@ def survey(patience: float, skip: Collection[int], count: int) -> Json:
     }
 
 
+def _start(attach: bool) -> int:
+    nvml.start(attach)
+    found: int = pynvml.nvmlDeviceGetCount()
+    if found or attach:
+        return found
+    pynvml.nvmlShutdown()  # NVML does not promise to count cards that it has not attached
+    return _start(attach=True)
+
+
 def _read(index: int) -> _Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     return _Card(handle, nvml.describe(handle), nvml.nvlink_ends(handle))
@@ -65,7 +73,7 @@ def _peers(card: _Card, cards: Collection[_Card]) -> Json:
 
 def _failure(call: Call[_Card] | None) -> str:
     if call is None:
-        return "left alone while it is cordoned"
+        return host.LEFT_ALONE
     if call.error is None:
         return "NVML hangs on it"
     return host.LOST if nvml.is_lost(call.error) else f"NVML says: {call.error}"

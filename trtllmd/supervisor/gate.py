@@ -19,6 +19,7 @@ from trtllmd.supervisor.site import Site
 
 _RETRY = 0.5
 _SLOW_CHECK = 10.0
+_SURVEY_INTERVAL = 15.0
 
 
 class Gate:
@@ -45,10 +46,9 @@ class Gate:
                 return
 
     async def is_blocked(self, runner: Runner) -> bool:
-        blueprint = runner.blueprint
-        if self._misplaced(blueprint):
+        if self._misplaced(runner.blueprint):
             return True
-        found = asyncio.ensure_future(self._host_obstacle(blueprint))
+        found = asyncio.ensure_future(self._host_obstacle(runner))
         return await first(found, timeout=_SLOW_CHECK) is None or bool(found.result())
 
     async def gpu_use(self, launch: Launch) -> list[str]:
@@ -86,22 +86,29 @@ class Gate:
         blueprint = runner.blueprint
         survey, problems = await in_thread(resurvey, blueprint, self._site.node, os.environ)
         changed = survey.complete and survey != blueprint.survey
-        if misplaced := self._misplaced(blueprint):
-            await self._gpus.refresh(older_than=2 if self._fleet.inventory.error else 15)
+        if self._misplaced(blueprint) and not self._awaits_operator(runner):
+            await self._gpus.refresh(older_than=_SURVEY_INTERVAL)
         if runner.blueprint is not blueprint:
             return None
+        misplaced = self._misplaced(blueprint)
         if changed or misplaced:
             reason = self._place_again(runner, survey if changed else blueprint.survey)
             if reason or runner.blueprint is not blueprint:
                 return reason
-        return _first_refusal(problems) or misplaced or await self._host_obstacle(blueprint)
+        return _first_refusal(problems) or misplaced or await self._host_obstacle(runner)
 
-    async def _host_obstacle(self, blueprint: Blueprint) -> str | None:
+    def _awaits_operator(self, runner: Runner) -> bool:
+        """Only `uncordon` frees a cordoned card, and that reads the inventory itself."""
+        cordons, gpus = self._site.state.cordons, runner.blueprint.assignment.gpus
+        return runner.life.phase is Phase.WAITING and any(gpu.card in cordons for gpu in gpus)
+
+    async def _host_obstacle(self, runner: Runner) -> str | None:
+        blueprint, settle = runner.blueprint, runner.life.phase is not Phase.WAITING
         spec, settings = blueprint.spec(), blueprint.settings
         path = spec.env.get("PATH", os.environ.get("PATH", os.defpath))
         return await in_thread(
             unmet, spec, address=settings.address, workdir=settings.workdir, path=path
-        ) or await self._gpus.obstacle(blueprint.assignment)
+        ) or await self._gpus.obstacle(blueprint.assignment, settle=settle)
 
     def _misplaced(self, blueprint: Blueprint) -> str:
         """Why the slot's GPUs are no longer what its blueprint says."""

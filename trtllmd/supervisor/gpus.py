@@ -1,23 +1,21 @@
 """Keeps track of the GPUs: which there are, who is on them, and which have failed."""
 
-import os
+import asyncio
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.tasks import Pulse, first
-from trtllmd.common.text import printable
 from trtllmd.common.units import format_size
 from trtllmd.config.settings import NodeSettings
 from trtllmd.hardware.client import GpuMonitor
-from trtllmd.hardware.inventory import GpuFault, GpuProcess, GpuUsage
+from trtllmd.hardware.inventory import GpuFault, GpuUsage, Inventory
 from trtllmd.hardware.source import static_inventory
 from trtllmd.plan.assignment import AssignedGpu, Assignment
 from trtllmd.plan.pool import Pool, label
-from trtllmd.process import procfs
 from trtllmd.supervisor import causes
 from trtllmd.supervisor.fleet import Fleet, NotFound
+from trtllmd.supervisor.gpu_users import GpuUser, identify
 from trtllmd.supervisor.launch import Launch
 from trtllmd.supervisor.machine import Phase
 from trtllmd.supervisor.records import Cordon
@@ -27,8 +25,10 @@ from trtllmd.supervisor.site import Site
 _IDLE_INTERVAL, _LOADING_INTERVAL = 20.0, 2.0
 # In a container NVML may list no process of the host at all; their memory still shows.
 _SURELY_IN_USE = 2**30
-_HOST_PID_NAMESPACE = 0xEFFFFFFC  # PROC_PID_INIT_INO
-_MPS_SERVER = "nvidia-cuda-mps"  # stays on a card between its clients
+# NVML lists a killed process, and its memory, for a moment longer: 0.2 s on an H200.
+_RELEASE_PATIENCE, _RELEASE_POLL = 3.0, 0.05
+_SURVEY_PATIENCE = 5.0
+_XID_QUIET = 60.0  # one faulting kernel can raise the same XID hundreds of times
 _XIDS_KEPT = 4
 
 
@@ -38,6 +38,8 @@ class GpuWatch:
         self._monitor: GpuMonitor | None = None
         self._refreshed = 0.0
         self._wanted = Pulse()
+        self._announced: dict[tuple[str | None, str], float] = {}
+        self._users: dict[str, list[GpuUser]] = {}
         self.usage: dict[str, GpuUsage] = {}
         self.configure(site.node)
 
@@ -46,19 +48,22 @@ class GpuWatch:
         return (self._monitor.error if self._monitor else "") or self._fleet.inventory.error
 
     def configure(self, node: NodeSettings) -> None:
-        if node.virtual_gpus is None and node.inventory is None:
-            self._monitor = self._monitor or GpuMonitor(self._on_fault)
-            self._monitor.exclude(self._site.state.cordons)
-        elif self._monitor:
-            self._site.spawn(self._monitor.close)
-            self._monitor, self.usage = None, {}
+        if node.virtual_gpus is not None or node.inventory is not None:
+            if self._monitor:
+                self._site.spawn(self._monitor.close)
+            self._monitor, self.usage, self._users = None, {}, {}
+        elif self._monitor is None:
+            self._monitor = GpuMonitor(self._on_fault, self._on_inventory)
+            self._monitor.assume(self._fleet.inventory, self._site.state.cordons)
+            self.sample_soon()
 
     async def close(self) -> None:
         if self._monitor:
             await self._monitor.close()
 
     async def run(self) -> None:
-        await self.refresh()
+        await self.sample()
+        self._site.spawn(self.refresh)  # the inventory may be an earlier daemon's
         while True:
             await self.sample()
             loading = any(r.life.phase is Phase.LOADING for r in self._fleet.runners.values())
@@ -73,51 +78,58 @@ class GpuWatch:
         if time.monotonic() - self._refreshed < older_than:
             return
         if self._monitor:
-            inventory = await self._monitor.inventory()
-            known = self._fleet.inventory
-            if not inventory.error or known.source != "nvml" or known.error:
-                self._fleet.inventory = inventory
+            await first(self._monitor.inventory(), timeout=_SURVEY_PATIENCE)
         elif not older_than:
             with suppress(ConfigError):  # a reload reports it
                 self._fleet.inventory = static_inventory(self._site.node) or self._fleet.inventory
-        self._refreshed = time.monotonic()
 
     async def sample(self) -> None:
         """Measure now, and check who is on whose GPUs."""
         usable = self._monitor and self._fleet.inventory.gpus
         self.usage = (await self._monitor.usage() if self._monitor and usable else None) or {}
-        for uuid, usage in self.usage.items():
-            owners = [self._owner(process) for process in usage.processes]
-            for launch in self._fleet.launches():
-                gpus = launch.assignment.gpus
+        launches = self._fleet.launches()
+        self._users = {uuid: identify(usage, launches) for uuid, usage in self.usage.items()}
+        for launch in launches:
+            gpus = launch.assignment.gpus
+            for uuid, users in self._users.items():
                 if any(uuid == gpu.uuid for gpu in gpus):
-                    launch.had_gpu_company |= bool(self.strangers(uuid))
-                elif launch in owners and all(uuid != gpu.card for gpu in gpus):
+                    launch.had_gpu_company |= any(u.visible and u.launch != launch for u in users)
+                elif any(u.launch is launch for u in users) and all(uuid != g.card for g in gpus):
                     self._report_stray(launch, uuid)
 
     def strangers(self, uuid: str) -> list[str]:
-        """Processes on this GPU that are provably of no slot."""
-        processes = self.usage[uuid].processes if uuid in self.usage else ()
-        return [_name(p) for p in processes if _is_local(p) and not self._owner(p) and _counts(p)]
+        """Processes on this GPU that are provably of no slot that has it."""
+        tenants = [
+            launch
+            for launch in self._fleet.launches()
+            if any(uuid in (gpu.uuid, gpu.card) for gpu in launch.assignment.gpus)
+        ]
+        return [
+            user.text
+            for user in self._users.get(uuid, ())
+            if user.launch not in tenants and (user.visible or not tenants)
+        ]
 
-    async def obstacle(self, assignment: Assignment) -> str | None:
-        """Why these GPUs are not free. A stuck NVML holds back no launch."""
+    async def obstacle(self, assignment: Assignment, *, settle: bool) -> str | None:
+        """Why these GPUs are not free. A stuck NVML holds back no launch.
+
+        `settle`: a group may just have ended, so what can't be seen is given time to go.
+        """
         if not (self._monitor and assignment.gpus):
             return None
         if self._awaiting_fabric(assignment):
-            await first(self.refresh(older_than=3), timeout=3)
+            await self.refresh(older_than=3)
         if waiting := self._awaiting_fabric(assignment):
             return f"{label(waiting)} waits for Fabric Manager; check nvidia-fabricmanager.service"
-        await self.sample()
-        for gpu in assignment.gpus:
-            usage = self.usage.get(gpu.uuid, GpuUsage(uuid=gpu.uuid))
-            everyone = [_name(process) for process in usage.processes if _counts(process)]
-            if users := (self.strangers(gpu.uuid) if assignment.shared else everyone):
-                return f"{label(gpu)} is in use by {', '.join(users[:3])}"
-            held = usage.memory_used or 0
-            if held > _SURELY_IN_USE and not (assignment.shared or usage.processes):
-                return f"{label(gpu)} has {format_size(held)} in use by a process we can't see"
-        return None
+        end = time.monotonic() + _RELEASE_PATIENCE * settle
+        while True:
+            await self.sample()
+            reasons = (self._occupation(gpu, assignment.shared) for gpu in assignment.gpus)
+            reason = next(filter(None, reasons), None)
+            users = (user for gpu in assignment.gpus for user in self._users.get(gpu.uuid, ()))
+            if not reason or any(user.visible for user in users) or time.monotonic() >= end:
+                return reason
+            await asyncio.sleep(_RELEASE_POLL)
 
     async def describe_use(self, assignment: Assignment) -> list[str]:
         await self.sample()
@@ -153,24 +165,46 @@ class GpuWatch:
         if self._monitor:
             self._monitor.exclude(self._site.state.cordons)
 
+    async def released(self) -> None:
+        """Until our own monitor keeps no cordoned card from being reset."""
+        if self._monitor:
+            await self._monitor.released()
+
+    def _on_inventory(self, inventory: Inventory) -> None:
+        known = self._fleet.inventory
+        if self._monitor and (not inventory.error or known.source != "nvml" or known.error):
+            self._fleet.inventory = inventory
+        self._refreshed = time.monotonic()
+
     def _on_fault(self, fault: GpuFault) -> None:
-        node, events = self._site.node, self._site.events
         what = {
             "xid": f"XID {fault.xid}",
             "ecc": "an uncorrectable ECC error",
             "lost": "the card is lost",
         }[fault.kind]
-        what += f", for which the driver advises {fault.recovery}" if fault.recovery else ""
-        if fault.kind != "xid" or fault.xid in node.hardware_xids:
-            earlier = self._site.state.cordons.get(fault.uuid)
-            if earlier is None or earlier.by_hand:
-                self.set_cordon(fault.uuid, Cordon(reason=what, time=time.time(), by_hand=False))
-                events.add("gpu", f"{fault.uuid} is cordoned: {what}", warning=True)
-                self._site.spawn(self.refresh)
-            for runner in self.users(fault.uuid):
-                runner.condemn(causes.gpu_fault(fault.uuid, what))
-            return
-        kind = "an application's fault" if fault.xid in node.application_xids else "in neither list"
+        what += f"; the driver says: {fault.recovery}" if fault.recovery else ""
+        if fault.kind != "xid" or fault.xid in self._site.node.hardware_xids:
+            self._on_hardware_fault(fault.uuid, what)
+        else:
+            self._on_application_fault(fault, what)
+
+    def _on_hardware_fault(self, card: str, what: str) -> None:
+        earlier = self._site.state.cordons.get(card)
+        if earlier is None or earlier.by_hand:
+            self.set_cordon(card, Cordon(reason=what, time=time.time(), by_hand=False))
+            self._site.events.add("gpu", f"{card} is cordoned: {what}", warning=True)
+            self._refreshed = 0.0  # a slot that moves waits for the new inventory
+            self._site.spawn(self.refresh)
+        failure = causes.gpu_fault(card, what)
+        for runner in self.users(card):
+            runner.condemn(failure)
+            # The fault may have killed the group before its event reached us.
+            if runner.launch and runner.launch.record.condemned is None:
+                runner.launch.note(condemned=failure)
+
+    def _on_application_fault(self, fault: GpuFault, what: str) -> None:
+        listed = fault.xid in self._site.node.application_xids
+        kind = "an application's fault" if listed else "in neither list"
         line = f"{what} on {fault.uuid} ({kind})"
         users = self.users(fault.uuid)
         for runner in users:
@@ -178,52 +212,30 @@ class GpuWatch:
             kept = runner.launch.gpu_evidence
             if line not in kept:
                 kept[:] = [*kept, line][-_XIDS_KEPT:]
-                events.add("gpu", line, slot=runner.name, warning=True)
             runner.health.notice(f"xid-{fault.xid}", line, causes.XID_ADVICE)
             runner.health.probe_now()
-        if not users:
-            events.add("gpu", line, warning=True)
+        now = time.monotonic()
+        self._announced = {key: at for key, at in self._announced.items() if now - at < _XID_QUIET}
+        for slot in (runner.name for runner in users) if users else [None]:
+            if self._announced.setdefault((slot, line), now) == now:
+                self._site.events.add("gpu", line, slot=slot, warning=True)
 
     def _awaiting_fabric(self, assignment: Assignment) -> AssignedGpu | None:
         pending = {gpu.uuid for gpu in self._fleet.inventory.gpus if gpu.fabric == "pending"}
         return next((gpu for gpu in assignment.gpus if gpu.card in pending), None)
 
-    def _owner(self, process: GpuProcess) -> Launch | None:
-        if not _is_local(process):
-            return None
-        token = procfs.marker(process.pid)
-        launches = self._fleet.launches()
-        marked = (launch for launch in launches if launch.group.id.token == token)
-        return next(marked, None)
+    def _occupation(self, gpu: AssignedGpu, shared: bool) -> str | None:
+        everyone = [user.text for user in self._users.get(gpu.uuid, ())]
+        if users := self.strangers(gpu.uuid) if shared else everyone:
+            return f"{label(gpu)} is in use by {', '.join(users[:3])}"
+        usage = self.usage.get(gpu.uuid, GpuUsage(uuid=gpu.uuid))
+        held = usage.memory_used or 0
+        if held > _SURELY_IN_USE and not (shared or usage.processes):
+            return f"{label(gpu)} has {format_size(held)} in use by a process we can't see"
+        return None
 
     def _report_stray(self, launch: Launch, uuid: str) -> None:
         warning = f"it is using {uuid}, which is not in its slot; does it set CUDA_VISIBLE_DEVICES?"
         if warning not in launch.stray_gpus:
             launch.stray_gpus.append(warning)
             self._site.events.add("gpu", warning, slot=launch.name, warning=True)
-
-
-def _is_local(process: GpuProcess) -> bool:
-    """In a container NVML may give the host's pids, and ours of the same number are unrelated."""
-    if os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE:
-        return True
-    return any(target.startswith("/dev/nvidia") for target in _open_files(process.pid))
-
-
-def _open_files(pid: int) -> Iterable[str]:
-    with suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")
-
-
-def _counts(process: GpuProcess) -> bool:
-    found = procfs.find(process.pid)
-    return not (found and found.name == _MPS_SERVER)
-
-
-def _name(process: GpuProcess) -> str:
-    found = procfs.find(process.pid) if _is_local(process) else None
-    who = printable(found.name) if found else "of another pid namespace or user"
-    memory = f", {format_size(process.memory_bytes)}" if process.memory_bytes else ""
-    return f"pid {process.pid} ({who}{memory})"

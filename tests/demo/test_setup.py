@@ -38,6 +38,12 @@ def test_a_python_too_new_for_the_stubs_is_told_which_to_use(monkeypatch, tmp_pa
         triton.slot_settings(tmp_path, find_mpi(5))
 
 
+def test_triton_cannot_change_the_installed_stub_through_a_link(tmp_path):
+    triton.slot_settings(tmp_path, find_mpi(5))
+    stub = tmp_path / "backends" / "python" / "triton_python_backend_stub"
+    assert (stub.is_symlink(), stub.stat().st_nlink) == (False, 1)
+
+
 def test_no_rank_could_give_the_answer_alone():
     for rank in (0, 1):
         assert product([int(row % 2 == rank) for row in range(SIZE)]) != product([1] * SIZE)

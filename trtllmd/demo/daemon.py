@@ -34,7 +34,7 @@ class Daemon:
         )
 
     def slots(self) -> list[dict[str, Any]]:
-        """None, until the daemon answers."""
+        """Empty until the daemon answers."""
         self.require_running()
         reply = json.loads(self.ctl("status", "--json").stdout or "{}")
         return list(reply.get("slots", ()))
@@ -51,13 +51,17 @@ class Daemon:
             if failed or time.monotonic() > deadline:
                 if not late:
                     raise DemoError(f"the daemon does not answer. Its log ends:\n{self._tail()}")
-                name = (failed or late)[0]["name"]
-                raise DemoError(f"{name} did not get ready.\n{self.ctl('explain', name).stdout}")
+                raise self._not_ready((failed or late)[0])
             time.sleep(0.1)
 
     def require_running(self) -> None:
         if (code := self.process.poll()) is not None:
             raise DemoError(f"the daemon exited with code {code}. Its log ends:\n{self._tail()}")
+
+    def _not_ready(self, slot: dict[str, Any]) -> DemoError:
+        """The log goes with the demo's folder, so show its end now."""
+        log = self.ctl("logs", slot["name"], "-n", "20").stdout.rstrip()
+        return DemoError(f"{slot['name']} is not ready: {slot['reason']}. Its log ends:\n{log}")
 
     def _tail(self) -> str:
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()

@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -29,10 +30,10 @@ _POOL = 30  # ports: with room for a slot that the user adds
 
 def tour(*, stay: bool) -> None:
     """Raises DemoError unless every step worked."""
-    with tempfile.TemporaryDirectory(prefix="trtllmd-demo-") as folder:
+    with tempfile.TemporaryDirectory(prefix="trtllmd-demo-", dir=_plain_temp_dir()) as folder:
         config = _write_config(Path(folder))
         _say(f"Starting {len(_SLOTS)} tritonserver groups of {_RANKS} MPI ranks, on virtual GPUs.")
-        _say(f"\n$ trtllmd run -c {shlex.quote(str(config))}")
+        _say(f"\n$ trtllmd run -c {config}")
         with running(config, Path(folder, "run", SOCKET_NAME)) as daemon:
             slots = daemon.wait_until(lambda slot: True)
             _show_status(daemon)
@@ -50,6 +51,12 @@ def tour(*, stay: bool) -> None:
         if daemon.process.returncode:
             daemon.require_running()
     _say("All stopped, and the demo's folder is removed.")
+
+
+def _plain_temp_dir() -> str:
+    """Triton starts its Python stub through a shell, with the backend and model paths unquoted."""
+    folder = tempfile.gettempdir()
+    return folder if re.fullmatch(r"[\w/.-]+", folder) else "/tmp"
 
 
 def _write_config(folder: Path) -> Path:
@@ -125,7 +132,7 @@ def _suggest(daemon: Daemon, config: Path, stay: bool) -> None:
     _say(f"\nTo try in another terminal{'' if stay else ', while a demo without --once is up'}:")
     if shutil.which("trtllmctl") != ctl:
         _say(f'  export PATH={shlex.quote(os.path.dirname(ctl))}:"$PATH"')
-    _say(f"  export TRTLLMD_SOCKET={shlex.quote(str(daemon.socket))}")
+    _say(f"  export TRTLLMD_SOCKET={daemon.socket}")
     for line in (
         "status --watch",
         f"explain {_VICTIM}",

@@ -47,11 +47,11 @@ def slot_settings(folder: Path, mpi: Mpi) -> dict[str, Any]:
     server = packages / "pytriton" / "tritonserver"
     # The stub ignores PYTHONPATH: it takes the environment of the first `python3` on PATH.
     path = [os.path.dirname(sys.executable), *os.get_exec_path()]
-    # Through a link, the backend's $ORIGIN no longer leads to the wheel's libraries.
+    # From the new backend folder, $ORIGIN no longer leads to the wheel's libraries.
     libraries = [*_libpython_folders(), str(packages / "nvidia_pytriton.libs")]
     if inherited := os.environ.get("LD_LIBRARY_PATH"):
         libraries.append(inherited)
-    _link_backend(server, folder / "backends" / "python")
+    _make_backend(server, folder / "backends" / "python")
     _copy_model(folder / "models" / MODEL)
     return {
         "executable": str(server / "bin" / "tritonserver"),
@@ -103,7 +103,7 @@ def _libpython_folders() -> list[str]:
     return []
 
 
-def _link_backend(server: Path, backend: Path) -> None:
+def _make_backend(server: Path, backend: Path) -> None:
     """The wheel keeps a stub per Python version apart; Triton wants one beside the backend."""
     stubs = server / "python_backend_stubs"
     if not (stubs / _PYTHON / _STUB).exists():
@@ -113,7 +113,10 @@ def _link_backend(server: Path, backend: Path) -> None:
             f"Use Python 3.10 to {newest}: `make demo PYTHON=python{newest}`."
         )
     backend.mkdir(parents=True)
-    (backend / _STUB).symlink_to(stubs / _PYTHON / _STUB)
+    # Not a link: when a trial run of the stub fails, Triton changes its mode to 0100.
+    shutil.copy(stubs / _PYTHON / _STUB, backend)
+    if not os.access(backend / _STUB, os.X_OK):
+        raise DemoError(f"programs can't run in {backend} (noexec?). Set TMPDIR to another folder.")
     for name in ("libtriton_python.so", "triton_python_backend_utils.py"):
         (backend / name).symlink_to(server / "backends" / "python" / name)
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -83,7 +84,7 @@ def _distribution(name: str) -> metadata.Distribution:
     except metadata.PackageNotFoundError:
         raise DemoError(
             f"{name} is not installed. It comes with the `demo` extra: in trtllmd's checkout, "
-            f"run `make demo` or `{sys.executable} -m pip install '.[demo]'`."
+            f"run `make demo` or `{shlex.quote(sys.executable)} -m pip install '.[demo]'`."
         ) from None
 
 

@@ -109,6 +109,16 @@ def test_an_encoder_needs_no_decoder(repository, tmp_path):
     assert (models["m"].parallelism.size, problems) == (2, [])
 
 
+def test_both_engines_of_an_encoder_decoder_must_be_whole(repository, tmp_path):
+    encoder = samples.engine(tmp_path / "e", 2)
+    engine_model(repository, tp=2, encoder_model_path=encoder)
+    assert read(repository)[1] == []
+    (encoder / "rank1.engine").unlink()
+    [problem] = read(repository)[1]
+    assert (problem.severity, problem.line) == (Severity.ABSENT, 4)
+    assert problem.message.startswith(f"encoder_model_path: {encoder} has no rank1.engine")
+
+
 def test_the_llm_api_model_is_sized_by_its_latest_model_yaml(repository):
     options = llmapi_model(repository, tp=2)
     later = options.parent.parent / "10"

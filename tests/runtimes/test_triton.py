@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.layout.bench import ranks_of
-from tests.models.samples import engine_model, ensemble, llmapi_model, model
+from tests.models.samples import engine_model, ensemble, llmapi_model, model, parameters
 from trtllmd.common.errors import Severity
 
 
@@ -77,16 +77,28 @@ def test_device_ids_count_within_the_slot(bench):
     assert bench.spec(gpus=6).ranks == 2
 
 
+def test_device_ids_must_cover_every_rank(bench):
+    engine_model(bench.repository, tp=2, gpu_device_ids="0")
+    assert "gives an instance 1 id, but it needs 2" in bench.refusal().message
+
+
 @pytest.mark.parametrize(
-    ("engine", "cause"),
-    [
-        ({"tp": 2, "gpu_device_ids": "0"}, "gives an instance 1 id, but it needs 2"),
-        ({"count": 2, "gpu_device_ids": "0"}, "1 group for 2 instances"),
-    ],
+    ("make", "severity"), [(engine_model, Severity.WARNING), (llmapi_model, Severity.ERROR)]
 )
-def test_device_ids_must_cover_every_rank_and_instance(bench, engine, cause):
-    engine_model(bench.repository, **engine)
-    assert cause in bench.refusal().message
+def test_only_an_engines_instances_can_share_a_group_of_device_ids(bench, make, severity):
+    make(bench.repository, count=2, gpu_device_ids="0")
+    [problem] = bench.problems()
+    assert problem.severity is severity
+    assert "1 group for 2 instances" in problem.message
+
+
+@pytest.mark.parametrize("key", ["multimodal_model_path", "visual_model_path"])
+def test_workers_load_a_multimodal_models_encoder_but_not_its_preprocessor(bench, key):
+    engine_model(bench.repository, tp=2)
+    model(bench.repository, "encoders", parameters(**{key: "/v"}))
+    model(bench.repository, "preprocessing", parameters(tokenizer_dir="/t", **{key: "/v"}))
+    loads = [word for word in ranks_of(bench.spec())[1] if "--load" in word]
+    assert loads == ["--load-model=tensorrt_llm", "--load-model=encoders"]
 
 
 def test_several_engines_get_an_orchestrator_that_spawns_them(bench):
@@ -129,6 +141,13 @@ def test_the_llm_api_model_is_one_rank_with_auto_complete(bench):
     assert (spec.ranks, spec.env["CUDA_VISIBLE_DEVICES"]) == (1, "0,1,2,3")
     assert "--disable-auto-complete-config" not in spec.argv
     assert json.loads(spec.probes.inference.body)["sampling_param_max_tokens"] == 1
+
+
+def test_the_llm_api_model_gets_the_variables_that_open_mpi_5_keeps_from_a_rank(bench):
+    llmapi_model(bench.repository)
+    [command] = ranks_of(bench.spec(env={"PRTE_MCA_hwloc_default_binding_policy": "numa"}))
+    assert command[0] == "env"
+    assert {"PRTE_ALLOW_RUN_AS_ROOT=1", "PRTE_MCA_hwloc_default_binding_policy=numa"} < {*command}
 
 
 def test_the_llm_api_model_can_lead_only_if_it_has_ranks_to_lead(bench):
@@ -248,6 +267,11 @@ def test_the_operators_health_settings_replace_the_defaults(bench):
     assert (probes.inference.expect, probes.inference.guessed) == ("ok", False)
     assert (probes.progress.port, probes.progress.counters) == (8002, ("n",))
     assert bench.spec(health={"inference": {"enabled": False}}).probes.inference is None
+
+
+def test_naming_tritons_readiness_route_does_not_make_it_the_liveness_route(bench):
+    model(bench.repository, "only")
+    assert bench.spec(health={"path": "/v2/health/ready"}).probes.live_path == "/v2/health/live"
 
 
 def test_a_probe_body_with_no_route_is_refused(bench):

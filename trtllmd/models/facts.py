@@ -40,7 +40,8 @@ class Model(Record):
     name: str
     config: str = ""  # the path of its config.pbtxt, if it has one
     # engine: TensorRT-LLM's engine backend, in C++ or Python. llmapi: its successor.
-    kind: Literal["engine", "llmapi", "other", "unreadable"] = "other"
+    # vision: the encoder of a multimodal model, which runs on rank 0 but joins MPI on every rank.
+    kind: Literal["engine", "llmapi", "vision", "other", "unreadable"] = "other"
     backend: str = ""
     parallelism: Parallelism | None = None
     instances: int = 1

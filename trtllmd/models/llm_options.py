@@ -33,7 +33,7 @@ def _top_level(text: str, path: str) -> dict[str, Any]:
             if depth > _MAX_DEPTH:
                 raise Unreadable(f"nested more than {_MAX_DEPTH} deep, so not checked.", path)
         root = yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the last two: a bad \U escape
         mark = getattr(error, "problem_mark", None)
         message = "can't be read as YAML, so its parallel sizes were not checked."
         raise Unreadable(message, path, mark.line + 1 if mark else 0) from None

@@ -17,6 +17,7 @@ from trtllmd.models.pbtxt import PLACEHOLDER, Message, Scalar
 MAX_MODELS = 256
 _MAX_CONFIG_BYTES = 2**20
 _LIMITS = ("max_tokens", "sampling_param_max_tokens")  # the engine templates', the LLM API's
+_VISION_KEYS = {"multimodal_model_path", "visual_model_path"}  # the preprocessor has them too
 _ONE_TOKEN = {"text_input": "Hello", **dict.fromkeys(_LIMITS, 1)}
 _NEUTRAL = {"bad_words": "", "stop_words": ""}  # older templates require them
 
@@ -90,6 +91,10 @@ class _ModelReader:
         if key := self._engine_key(config, inputs):
             facts = {"kind": "engine", "parallelism": self._engine(key)}
             facts["participant_ids"] = self._id_groups("participant_ids")
+            if key != "encoder_model_path" and self._filled("encoder_model_path"):
+                self._engine("encoder_model_path")  # the other half of an encoder-decoder
+        elif self.parameters.keys() & _VISION_KEYS and "tokenizer_dir" not in self.parameters:
+            facts = {"kind": "vision"}
         elif config.text("backend") == "python":
             facts = self._llmapi(declared=_LIMITS[1] in inputs)
         if facts:

@@ -23,6 +23,7 @@ class Server:
     counters_port: str = "http"
     drained_marker: str | None = None
     spawns: bool = False  # it starts workers with MPI_Comm_spawn
+    leaves_job: bool = False  # it forgets mpirun first, and so starts a launcher of its own
     env: dict[str, str] = field(default_factory=dict)
     shm_bytes: int = 0
 

@@ -21,23 +21,6 @@ def launch_spec(
     slot, ranks, server = runtime.settings, runtime.ranks, runtime.server(assignment)
     values = slot_values(slot, assignment, ranks)
     by_rank = per_rank_env(runtime)
-
-    def command(rank: int) -> list[str]:
-        own = values
-        if ranks:
-            own = values | {
-                "rank": str(rank),
-                "shm_prefix": rank_prefix(assignment.shm_prefix, rank),
-            }
-        variables = [f"{name}={fill(slot.env[name], own)}" for name in by_rank]
-        return [
-            *(["env", *variables] if variables else []),
-            *fill_all((*slot.rank_wrapper, executable), own),
-            *runtime.arguments(assignment, rank, own),
-        ]
-
-    inner = mpi.mpirun_argv(mpirun, [command(r) for r in range(ranks)]) if ranks else command(0)
-    wrapper = fill_all(slot.wrapper, values)
     env = {  # later ones win: defaults, the operator's, then what keeps slots apart
         "TMPDIR": assignment.tmp_dir,
         **(mpi.transport_env(spawns=server.spawns) if ranks or server.spawns else {}),
@@ -47,6 +30,25 @@ def launch_spec(
         **isolation(slot.name, assignment),
         **(mpi.job_env(assignment.mpi_job) if ranks else {}),
     }
+
+    def command(rank: int) -> list[str]:
+        own = values
+        if ranks:
+            own = values | {
+                "rank": str(rank),
+                "shm_prefix": rank_prefix(assignment.shm_prefix, rank),
+            }
+        variables = [f"{name}={fill(slot.env[name], own)}" for name in by_rank]
+        if ranks and server.leaves_job:
+            variables += [f"{name}={env[name]}" for name in mpi.WITHHELD if name in env]
+        return [
+            *(["env", *variables] if variables else []),
+            *fill_all((*slot.rank_wrapper, executable), own),
+            *runtime.arguments(assignment, rank, own),
+        ]
+
+    inner = mpi.mpirun_argv(mpirun, [command(r) for r in range(ranks)]) if ranks else command(0)
+    wrapper = fill_all(slot.wrapper, values)
     # What a wrapper runs may exist only inside it.
     on_host = [*([mpirun] if ranks else []), (*slot.rank_wrapper, executable)[0]]
     hooks = {"on_event": slot.hooks.on_event, "post_stop": slot.hooks.post_stop}
@@ -88,11 +90,13 @@ def _probes(slot: SlotSettings, assignment: Assignment, server: Server) -> Probe
     if health.progress.counters:
         port = assignment.ports.get(server.counters_port, 0)
         progress = Progress(port, health.progress.path, health.progress.counters)
+    # Triton is "not ready" while a client loads a model, which is no reason to restart it.
+    own_route = health.path not in (None, server.ready_path)
     return Probes(
         host=_LOOPBACK.get(slot.address, slot.address),
         port=assignment.ports.get("http", 0),
         ready_path=health.path or server.ready_path,
-        live_path=health.path or server.live_path,
+        live_path=health.path if own_route else server.live_path,
         inference=inference_probe(health.inference, server.inference),
         progress=progress,
     )

@@ -13,6 +13,14 @@ _OPTIONS = (
     "--oversubscribe",  # ranks are counted by GPUs, not by cores
     "--tag-output",
 )
+_PRTE_OPTIONS = {
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "PRTE_MCA_hwloc_default_binding_policy": "none",
+    "PRTE_ALLOW_RUN_AS_ROOT": "1",
+    "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+# Version 5 keeps PRTE_* from its ranks. A rank that starts a launcher of its own needs these.
+WITHHELD = (*_PRTE_OPTIONS, "PRTE_MCA_prte_tmpdir_base")
 # Each rank maps a segment of at least this size from its backing folder.
 SHM_BYTES_A_RANK = 4 * 2**20
 
@@ -26,7 +34,7 @@ class NotOpenMpi(Exception):
 
 def mpirun_argv(mpirun: str, ranks: Sequence[Sequence[str]]) -> list[str]:
     # No -x: its scope differs between the versions, and it would put values on a command line.
-    # mpirun's own environment reaches every rank.
+    # mpirun's own environment reaches every rank, but for WITHHELD.
     argv = [mpirun, *_OPTIONS]
     for rank, command in enumerate(ranks):
         argv += [*([":"] if rank else []), "-n", "1", *command]
@@ -52,10 +60,7 @@ def transport_env(*, spawns: bool) -> dict[str, str]:
         # mpirun's options again, for version 4 and 5, as a spawned job may have no mpirun.
         "OMPI_MCA_rmaps_base_oversubscribe": "1",
         "OMPI_MCA_hwloc_base_binding_policy": "none",
-        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-        "PRTE_MCA_hwloc_default_binding_policy": "none",
-        "PRTE_ALLOW_RUN_AS_ROOT": "1",
-        "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        **_PRTE_OPTIONS,
     }
 
 

@@ -146,6 +146,7 @@ class Triton(Runtime):
             counters_port="metrics",
             drained_marker="All models are stopped",
             spawns=shape.spawns,
+            leaves_job=shape.mode == "llmapi" and shape.ranks == 1,
             env=env,
             shm_bytes=stubs * _PYTHON_SHM_BYTES,
         )

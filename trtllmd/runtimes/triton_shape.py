@@ -76,7 +76,8 @@ class Shape:
         """What ranks above 0 load."""
         if self.settings.worker_models is not None:
             return self.settings.worker_models
-        chosen = self.llms or (self.models if len(self.models) == 1 else ())
+        vision = [model for model in self.models if model.kind == "vision" and self.llms]
+        chosen = [*self.llms, *vision] or (self.models if len(self.models) == 1 else ())
         return tuple(model.name for model in chosen) or (_USUAL_WORKER_MODEL,)
 
     def problems(self, gpu_count: int, assignment: Assignment) -> Iterator[Problem]:
@@ -171,7 +172,8 @@ class Shape:
         if not self.uses_mpirun:
             wanted = max(ranks, needed[0] if needed else 1, 1 + self.prestarted)
             if wanted > 1:
-                message = f"without mpirun there is one rank, and this slot needs {wanted}."
+                why = f" ({needed[1]})" if needed and needed[0] == wanted else ""
+                message = f"without mpirun there is one rank, and this slot needs {wanted}{why}."
                 yield Problem(f"{message} Remove mpi or ranks.", key="mpi")
         elif self.spawns and self.mode == "orchestrator":
             yield Problem(
@@ -207,18 +209,20 @@ def _device_ids(model: Model) -> IdGroups | None:
 def _group_problems(model: Model, key: str, ids: IdGroups) -> Iterator[Problem]:
     shortest = min(map(len, ids.groups))
     if len(ids.groups) < model.instances:
+        # The engine backend deals the groups round again, so its instances then share GPUs.
+        runs = model.kind == "engine" and key == "gpu_device_ids"
         message = (
             f"{key} has {plural(len(ids.groups), 'group')} for {model.instances} instances. "
             "Give each instance one, with ; between them."
         )
-    elif shortest < (_world(model) or 0):
+        severity = Severity.WARNING if runs else Severity.ERROR
+        yield Problem(message, model.config, ids.line, severity=severity)
+    if shortest < (_world(model) or 0):
         message = (
             f"{key} gives an instance {plural(shortest, 'id')}, but it needs {_world(model)} "
             f"({model.parallelism}). List one for each rank."
         )
-    else:
-        return
-    yield Problem(message, model.config, ids.line)
+        yield Problem(message, model.config, ids.line)
 
 
 def _device_problems(model: Model, gpu_count: int, assignment: Assignment) -> Iterator[Problem]:

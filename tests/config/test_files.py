@@ -153,3 +153,8 @@ def test_includes_count_towards_the_size_limit(errors, folder):
         (folder / f"{name}.toml").write_text("#" * 2**19)
     [error] = errors(INCLUDE)
     assert "makes the config larger than 1 MiB" in error
+
+
+def test_an_empty_file_is_not_taken_for_a_node_without_slots(errors):
+    [error] = errors("")
+    assert error.startswith("trtllmd.toml: is empty")

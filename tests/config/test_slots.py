@@ -8,7 +8,7 @@ DEFAULTS = '[defaults]\nmodel_repository = "/m"\n'
 
 
 def test_a_config_with_no_slots_is_valid(load):
-    config = load("")
+    config = load("[slots]")
     assert (config.slots, config.problems, config.node.ports) == ({}, [], (8000, 8999))
 
 

@@ -274,6 +274,13 @@ def test_naming_tritons_readiness_route_does_not_make_it_the_liveness_route(benc
     assert bench.spec(health={"path": "/v2/health/ready"}).probes.live_path == "/v2/health/live"
 
 
+def test_a_python_model_whose_name_a_shell_would_split_gets_a_warning(bench):
+    model(bench.repository, "modèle")
+    model(bench.repository, "my model")
+    [problem] = bench.problems()
+    assert (problem.severity, problem.file.split("/")[-2]) == (Severity.WARNING, "my model")
+
+
 def test_a_probe_body_with_no_route_is_refused(bench):
     model(bench.repository, "only")
     assert bench.spec().probes.inference is None

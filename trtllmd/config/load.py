@@ -8,6 +8,7 @@ from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.folders import default_folder
 from trtllmd.common.text import suggest
 from trtllmd.config.document import Document, read_document
+from trtllmd.config.files import refusal
 from trtllmd.config.includes import included
 from trtllmd.config.limits import MAX_PROBLEMS, MAX_SLOTS
 from trtllmd.config.settings import NODE_KEYS, SLOT_KEYS, NodeSettings, SlotSettings
@@ -49,6 +50,10 @@ class Config:
 def load_config(path: str, *, files: bool = True) -> Config:
     """Raises ConfigError only if [node] can't be known. Without `files`, env files aren't read."""
     main = read_document(os.path.abspath(os.path.expanduser(path)))
+    if not main.size:  # taken at its word, it would make a reload stop every server
+        raise refusal(
+            main.path, "is empty, as after a failed copy. To run no slots, write [slots]."
+        )
     problems: list[Problem] = []
     node = _read_node(main, problems)
     node_is_known = not problems

@@ -73,7 +73,7 @@ def _restart_keys(old: Blueprint, new: Blueprint, edited: tuple[str, ...]) -> tu
     survey = _comparable_survey(old, new)
     was = old.spec()
     now = Blueprint(settings=settings, survey=survey, assignment=before).spec()
-    if (was.argv, was.env) != (now.argv, now.env):
+    if (was.argv, was.env, was.links) != (now.argv, now.env, now.links):
         settled = _IN_PLACE | _AROUND_THE_LAUNCH | {"gpus", "ports", "extra_ports", "cpus"}
         named = [key for key in edited if key.partition(".")[0] not in settled]
         if was.ranks and now.ranks and old.survey.mpirun != survey.mpirun:

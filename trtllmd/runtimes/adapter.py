@@ -26,6 +26,7 @@ class Server:
     leaves_job: bool = False  # it forgets mpirun first, and so starts a launcher of its own
     env: dict[str, str] = field(default_factory=dict)
     shm_bytes: int = 0
+    links: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,7 @@ def launch_spec(
         executables=wrapper[:1] or fill_all(on_host, values),
         shm_bytes=server.shm_bytes + (ranks * mpi.SHM_BYTES_A_RANK if ranks > 1 else 0),
         hooks={name: fill_all(argv, values) for name, argv in hooks.items() if argv},
+        links=server.links,
     )
 
 

@@ -1,5 +1,6 @@
 """Triton Inference Server, in every way that TensorRT-LLM runs under it."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from urllib.parse import quote
@@ -96,13 +97,17 @@ class Triton(Runtime):
         yield from self._shape.problems(self.gpu_count, assignment)
         if not self._has_more_repositories:
             yield from self._shape.worker_problems()
+        for model in self.facts.models:
+            if model.backend == "python" and not _is_plain(model.name):
+                message = "Triton gives this model's name to a shell unquoted. Rename its folder."
+                yield Problem(message, model.config, 1, severity=Severity.WARNING)
         if self.mode == "llmapi" and not self._auto_completes:
             message = "without it the LLM API model can't apply the triton_config of model.yaml."
             yield Problem(message, key="auto_complete", severity=Severity.WARNING)
 
     def arguments(self, assignment: Assignment, rank: int, values: Mapping[str, str]) -> list[str]:
         argv = [
-            f"--model-repository={self.facts.path}",
+            f"--model-repository={self._repository(assignment)}",
             f"--backend-config=python,shm-region-prefix-name={values['shm_prefix']}",
             f"--exit-timeout-secs={_exit_timeout(self.settings.stop_timeout)}",
         ]
@@ -137,6 +142,7 @@ class Triton(Runtime):
         if "metrics" in listens and (port := assignment.ports.get("metrics")):
             progress = Progress(port, "/metrics", _COUNTERS, tuple(m.name for m in shape.llms))
         stubs = sum(model.instances for model in self.facts.models if model.backend == "python")
+        path, repository = self.facts.path or "", self._repository(assignment)
         return Server(
             listens=(*listens, *self.settings.extra_ports),
             ready_path="/v2/health/ready",
@@ -149,7 +155,12 @@ class Triton(Runtime):
             leaves_job=shape.mode == "llmapi" and shape.ranks == 1,
             env=env,
             shm_bytes=stubs * _PYTHON_SHM_BYTES,
+            links={} if repository == path else {repository: path},
         )
+
+    def _repository(self, assignment: Assignment) -> str:
+        path = self.facts.path or ""
+        return path if is_remote(path) or _is_plain(path) else f"{assignment.tmp_dir}/models"
 
     @property
     def _rank0_args(self) -> tuple[str, ...]:
@@ -204,6 +215,11 @@ def _argument_problems(args: tuple[str, ...], key: str) -> Iterator[Problem]:
             key=key,
             severity=Severity.WARNING,
         )
+
+
+def _is_plain(path: str) -> bool:
+    """Triton starts a Python model's stub with `bash -c`, and does not quote the model's path."""
+    return shlex.quote(path) == path or all(char.isalnum() or char in "/._-" for char in path)
 
 
 def _is_off(value: str) -> bool:

@@ -53,6 +53,8 @@ class Launch:
         os.mkdir(assignment.tmp_dir, 0o700)  # fails if a stranger has taken the name
         folder = None
         try:
+            for link, target in spec.links.items():
+                os.symlink(target, link)
             folder = site.cgroups.create(name, settings.memory_max) if site.cgroups else None
             order = Order(
                 label=_label(site, name),
@@ -69,7 +71,7 @@ class Launch:
             )
             group = Group.spawn(order, remember)
         except OSError:
-            os.rmdir(assignment.tmp_dir)
+            sweep(assignment.shm_prefix, assignment.tmp_dir)
             if folder:
                 cgroup.remove(folder)
             raise

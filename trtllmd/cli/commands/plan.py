@@ -38,6 +38,7 @@ def _describe(blueprint: Blueprint, found: Review) -> dict[str, Any]:
         "workdir": settings.workdir,
         "argv": spec.argv,
         "env": spec.env | hidden,
+        "links": spec.links,
         "probes": asdict(spec.probes),
         "notes": [problem.message for problem in found.problems if problem.slot == blueprint.name],
     }
@@ -75,6 +76,7 @@ def _lines(slot: dict[str, Any], gpu_source: str) -> Iterator[str]:
         "MPI job": [slot["mpi_namespace"] or "named by mpirun at launch"] if slot["ranks"] else [],
         "probes": [", ".join(filter(None, paths)) or "none: ready once it runs"],
         "workdir": [shlex.quote(slot["workdir"])],
+        "links": [f"{link} -> {shlex.quote(target)}" for link, target in slot["links"].items()],
         "env": [f"{name}={shlex.quote(value)}" for name, value in sorted(slot["env"].items())],
         "argv": _command_lines(slot["argv"], by_rank=bool(slot["ranks"])),
     }

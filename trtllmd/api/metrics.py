@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from ipaddress import ip_address
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,14 +11,13 @@ from prometheus_client.registry import Collector
 
 from trtllmd import __version__
 from trtllmd.api.views import Json, Views
-from trtllmd.common.net import host_and_port
+from trtllmd.common.net import host_and_port, reach
 from trtllmd.supervisor.fleet import group_of
 from trtllmd.supervisor.machine import SERVING, STATES
 from trtllmd.supervisor.node import Node
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GPU_HEALTH = ("ok", "cordoned", "lost", "unknown")
-_WILDCARDS = ("0.0.0.0", "::")
 
 Rows = list[tuple[list[str], Any]]
 
@@ -34,6 +34,8 @@ class NodeMetrics(Collector):
         status = self._views.status(runners)
         yield from self._daemon(status["daemon"])
         yield from self._slots(status["slots"])
+        about = [([r.name, group_of(r.current), r.current.settings.runtime], 1) for r in runners]
+        yield _gauge("slot_info", "Always 1.", ["slot", "group", "runtime"], about)
         yield from self._gpus(self._views.gpus()["gpus"])
         restarts = CounterMetricFamily(
             "trtllmd_slot_restarts", "Automatic restarts.", labels=["slot", "cause"]
@@ -98,13 +100,14 @@ class NodeMetrics(Collector):
         yield _gauge("gpu_strangers", "Processes of no slot.", ["gpu", "uuid"], strangers)
 
 
-def discovery(node: Node, asked_host: str | None) -> list[Json]:
-    """Prometheus HTTP service discovery. A slot on every address is at the one we were asked on."""
+def discovery(node: Node, asked_at: str | None) -> list[Json]:
+    """Prometheus HTTP service discovery, of the slots that serve and that the caller can reach."""
     targets = []
     for runner in node.fleet.runners.values():
         blueprint = runner.current
         spec, ports = blueprint.spec(), blueprint.assignment.ports
-        if runner.life.phase not in SERVING:
+        host = scrape_host(blueprint.settings.address, asked_at)
+        if runner.life.phase not in SERVING or host is None:
             continue
         if ports.get("metrics") in spec.listens:
             port, path = ports["metrics"], "/metrics"
@@ -112,11 +115,15 @@ def discovery(node: Node, asked_host: str | None) -> list[Json]:
             port, path = spec.probes.progress.port, spec.probes.progress.path
         else:
             continue
-        everywhere = blueprint.settings.address in _WILDCARDS
-        host = asked_host if everywhere and asked_host else spec.probes.host
         labels = {"slot": runner.name, "group": group_of(blueprint), "__metrics_path__": path}
         targets.append({"targets": [host_and_port(host, port)], "labels": labels})
     return targets
+
+
+def scrape_host(bound: str, asked_at: str | None) -> str | None:
+    """Given our loopback, a Prometheus on another host would scrape its own under a slot's name."""
+    from_afar = asked_at is not None and not ip_address(asked_at).is_loopback
+    return None if from_afar and ip_address(bound).is_loopback else reach(bound, asked_at)
 
 
 def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:

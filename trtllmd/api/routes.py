@@ -96,7 +96,7 @@ class Routes:
         return web.json_response(self._views.status(self._asked(request)))
 
     async def _endpoints(self, request: web.Request) -> web.Response:
-        return web.json_response({"endpoints": self._views.endpoints(self._asked(request))})
+        return web.json_response(self._views.endpoints(self._asked(request), _asked_at(request)))
 
     async def _explain(self, request: web.Request) -> web.Response:
         return web.json_response(self._views.explain(self._one(request)))
@@ -117,9 +117,7 @@ class Routes:
     async def _discovery(self, request: web.Request) -> web.Response:
         from trtllmd.api import metrics
 
-        local = request.get_extra_info("sockname")
-        host = local[0] if isinstance(local, tuple) else None
-        return web.json_response(metrics.discovery(self._node, host))
+        return web.json_response(metrics.discovery(self._node, _asked_at(request)))
 
     async def _gpus(self, request: web.Request) -> web.Response:
         await first(self._node.gpus.sample(), timeout=1)
@@ -141,10 +139,13 @@ class Routes:
             launch = earlier[-1]
         count = min(_number(request, "lines", 100), _MOST_LINES)
         rank = _number(request, "rank", 0) if "rank" in request.query else None
-        if rank == 0 and not runner.current.spec().ranks:
+        ranks = runner.current.spec().ranks
+        if rank and rank >= ranks and not _flag(request, "previous"):
+            raise BadRequest(f"{runner.name} has no rank {rank}; its last is {max(ranks - 1, 0)}.")
+        if rank == 0 and not ranks:
             rank = None  # without mpirun nothing is tagged, and all is rank 0's
-        follow = _flag(request, "follow")
-        lines = streams.log_lines(folder, launch, count, rank, follow, site.redact)
+        follow, cursor = _flag(request, "follow"), request.query.get("cursor")
+        lines = streams.log_lines(folder, launch, count, rank, follow, site.redact, cursor)
         return await _stream(request, lines)
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
@@ -220,6 +221,12 @@ async def _body(request: web.Request, kind: type[R]) -> R:
         detail = error.errors()[0]
         place = ".".join(map(str, detail["loc"])) or "the body"
         raise BadRequest(f"{place}: {detail['msg']}.") from None
+
+
+def _asked_at(request: web.Request) -> str | None:
+    """The address of this node that the caller used, if it came over TCP."""
+    local = request.get_extra_info("sockname")
+    return local[0] if isinstance(local, tuple) else None
 
 
 def _number(request: web.Request, name: str, default: int) -> int:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from trtllmd import __version__
+from trtllmd.common.net import reach
 from trtllmd.logs.writer import CURRENT
 from trtllmd.plan.assignment import AssignedGpu
 from trtllmd.plan.pool import Pool
@@ -17,7 +18,7 @@ from trtllmd.supervisor.reload import Proposal
 from trtllmd.supervisor.runner import Runner
 
 Json = dict[str, Any]
-_EXPLAINED_EVENTS = 12
+_EXPLAINED_EVENTS = 60
 _DRIFT = "the config on disk differs from the running one"
 
 
@@ -195,17 +196,20 @@ class Views:
             "strangers": watch.strangers(gpu.uuid),
         }
 
-    def endpoints(self, runners: list[Runner]) -> list[Json]:
-        return [
+    def endpoints(self, runners: list[Runner], asked_at: str | None) -> Json:
+        endpoints = [
             {
                 "name": runner.name,
                 "group": group_of(runner.current),
-                "address": runner.current.spec().probes.host,
+                "address": reach(runner.current.settings.address, asked_at),
                 "ports": _ports(runner),
                 "ready": runner.life.phase is Phase.READY,
             }
             for runner in runners
         ]
+        bound = self._site.node.metrics
+        listener = bound and {"address": reach(bound[0], asked_at), "port": bound[1]}
+        return {"endpoints": endpoints, "listener": listener}
 
 
 def _gpu_name(gpu: AssignedGpu) -> Json:
@@ -226,5 +230,5 @@ def _next_step(runner: Runner) -> str | None:
         Phase.STUCK: "The process is stuck in the kernel, often in the GPU driver or on a dead "
         "mount: see `dmesg`. The slot goes on by itself once it is gone, which may need a reboot.",
         Phase.BACKOFF: f"It restarts by itself; `trtllmctl start {name}` does not wait.",
-        Phase.FAILED: f"Once the cause is mended, run `trtllmctl start {name}`, or reload.",
+        Phase.FAILED: f"Once the cause is mended, run `trtllmctl start {name}`.",
     }.get(runner.life.phase)

@@ -14,8 +14,10 @@ def run(client: Client, args: Namespace) -> int:
     answer = client.get(target("/v1/endpoints", slot=args.slot))
     if args.json or args.format == "json":
         show_json(answer)
+    elif args.format == "haproxy":
+        show(haproxy(answer["endpoints"], answer.get("listener")))
     else:
-        show({"nginx": nginx, "haproxy": haproxy, None: _table}[args.format](answer["endpoints"]))
+        show((nginx if args.format == "nginx" else _table)(answer["endpoints"]))
     return DONE
 
 
@@ -31,14 +33,32 @@ def nginx(endpoints: list[Json]) -> list[str]:
     return lines
 
 
-def haproxy(endpoints: list[Json]) -> list[str]:
+def haproxy(endpoints: list[Json], listener: Json | None = None) -> list[str]:
+    """With the daemon's TCP `listener` HAProxy follows readiness. Without, this is a snapshot."""
     lines = []
     for group, members in _groups(endpoints).items():
         lines += [f"backend {group}", "    mode http", "    balance leastconn"]
+        if listener:
+            lines += _following(listener)
         for member in members:
-            state = "check" if member["ready"] else "check disabled"
+            state = "check" if listener or member["ready"] else "check disabled"
             lines.append(f"    server {_word(member['name'])} {_place(member, 'http')} {state}")
     return lines
+
+
+def _following(listener: Json) -> list[str]:
+    checks = f"addr {_host(listener)} port {listener['port']}"
+    return [
+        # One idle connection holds up Triton's exit.
+        "    option http-server-close",
+        "    option httpchk",
+        "    http-check send meth GET uri-lf /v1/slots/%[srv_name]/ready",
+        # L7OKC: a replica that is not ready gets no new request from the first such answer on.
+        # Only silence counts towards `fall`, so servers stay in while the daemon is replaced.
+        "    http-check expect status 200 error-status L7OKC",
+        f"    default-server {checks} inter 500ms rise 1 fall 240",
+        "    timeout check 5s",
+    ]
 
 
 def _table(endpoints: list[Json]) -> list[str]:
@@ -58,8 +78,13 @@ def _groups(endpoints: list[Json]) -> dict[str, list[Json]]:
 
 
 def _place(endpoint: Json, kind: str) -> str | None:
-    host, port = _word(endpoint["address"]), endpoint["ports"].get(kind)
-    return None if not port else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    port = endpoint["ports"].get(kind)
+    return f"{_host(endpoint)}:{port}" if port else None
+
+
+def _host(place: Json) -> str:
+    host = _word(place["address"])
+    return f"[{host}]" if ":" in host else host
 
 
 def _word(text: str) -> str:

@@ -7,12 +7,13 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import uvloop
 
 from tests.support.fake_nvml import LIBRARY_NOT_FOUND
 from tests.support.waiting import PATIENCE, until
 from trtllmd.hardware import channel
-from trtllmd.hardware.client import GpuMonitor
+from trtllmd.hardware.client import GpuMonitor, read_inventory
 from trtllmd.hardware.inventory import GpuFault, GpuProcess, GpuUsage
 
 
@@ -144,11 +145,45 @@ async def test_with_every_card_excluded_nothing_holds_nvml(nvml):
 
 
 @on_the_loop
-async def test_a_driver_that_cannot_attach_single_cards_is_still_watched(nvml):
-    nvml.set(lazy_attach=False)
+async def test_a_survey_keeps_what_it_knew_of_an_excluded_card_without_asking_it(nvml):
     async with Watched() as monitor:
+        before = await monitor.inventory()
+        await monitor.usage()
         monitor.exclude(nvml.uuids[:1])
+        await monitor.released()
+        assert nvml.holders(0) == []
+        taken = nvml.handles(0)
+        assert await monitor.inventory() == before
+        assert nvml.handles(0) == taken
+
+
+@on_the_loop
+async def test_a_card_that_never_answered_is_not_kept_open(nvml):
+    nvml.lose(2)
+    async with Watched() as monitor:
+        assert len(await monitor.usage()) == 7
+        assert (nvml.holders(2), len(nvml.holders(3))) == ([], 1)
+
+
+@on_the_loop
+async def test_no_event_is_missed_while_the_watcher_is_replaced(nvml):
+    async with Watched() as monitor:
+        await monitor.usage()
+        monitor.exclude(nvml.uuids[:1])
+        nvml.set(events=[{"gpu": 1, "xid": 74}])
+        assert await monitor.faults.get() == GpuFault(uuid=nvml.uuids[1], kind="xid", xid=74)
+
+
+@on_the_loop
+async def test_an_assumed_inventory_starts_no_process_until_one_is_needed(nvml):
+    # The daemon claims its cgroup only while it is alone in it.
+    inventory = await asyncio.to_thread(read_inventory, None)
+    async with Watched() as monitor:
+        before = set(psutil.Process().children())
+        monitor.assume(inventory, nvml.uuids[:1])
+        assert set(psutil.Process().children()) <= before
         assert list(await monitor.usage()) == nvml.uuids[1:]
+        assert nvml.starts() == 2
 
 
 @on_the_loop

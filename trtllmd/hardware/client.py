@@ -2,7 +2,7 @@
 
 A short-lived monitor reads each inventory, because NVML lists the cards once, when it starts.
 A lasting one watches the cards that are in use. It is replaced when that set changes, because
-NVML lets go of a card only by letting go of all.
+NVML lets go of a card that it has worked with only by letting go of all.
 """
 
 import asyncio
@@ -58,9 +58,8 @@ class GpuMonitor:
         return self._known.gpus
 
     def assume(self, inventory: Inventory, excluded: Iterable[str]) -> None:
-        """Begin with an inventory that was read earlier, and watch its cards at once."""
-        self._known = inventory
-        self.exclude(excluded)
+        """Begin with an inventory that was read earlier, so that `usage` needs no survey."""
+        self._known, self._excluded = inventory, frozenset(excluded)
 
     async def inventory(self) -> Inventory:
         """Read afresh, but for the excluded cards. Faults are reported from the first call on."""
@@ -70,8 +69,8 @@ class GpuMonitor:
         """Cards and MIG instances by UUID, less those that are excluded or do not answer."""
         if self._watch_error or (self._survey_error and not self._watcher):
             return None
-        task = self._task(self._measure)
-        await asyncio.wait([task], timeout=(patience := self._patience))
+        task, patience = self._task(self._measure), self._patience
+        await asyncio.wait([task], timeout=patience)
         if task.done():
             return task.result()
         self._watch_error = self._watch_error or late(patience)
@@ -118,7 +117,7 @@ class GpuMonitor:
 
     async def _survey(self) -> Inventory:
         while True:
-            # An open card can't be reset, and a look at one that hangs can leave a process stuck.
+            # A card may be in mid-reset, and a look at one that hangs can leave a process stuck.
             spared, self._suspects = self._excluded - self._suspects, set()
             skip = [card.index for card in self._cards if card.uuid in spared]
             job = {"skip": skip, "count": len(self._cards)}
@@ -150,12 +149,11 @@ class GpuMonitor:
     def _aim(self) -> None:
         """Have a watcher on exactly the cards that are wanted."""
         cards = [
-            {"index": card.index, "uuid": card.uuid, "pci": card.pci}
+            card.model_dump(include={"index", "uuid", "pci", "minor"})
             for card in self._cards
             if not card.error and card.uuid not in self._excluded
         ]
-        whole = len(cards) == len(self._cards)
-        job = {"cards": cards, "whole": whole, "patience": self._deadline / 2}
+        job = {"cards": cards, "patience": self._deadline / 2}
         if self._watcher:
             if self._watcher.job == job:
                 return
@@ -182,6 +180,8 @@ class GpuMonitor:
     async def _measure(self) -> dict[str, GpuUsage] | None:
         if not self._cards:
             await self.inventory()
+        elif not self.error:
+            self._aim()
         while watcher := self._watcher:
             try:
                 deadline = self._deadline if watcher.has_answered else self._start_deadline

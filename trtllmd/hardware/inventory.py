@@ -30,6 +30,7 @@ class Gpu(Record):
     uuid: str  # empty if the card did not even give that
     name: str = ""
     pci: str = ""
+    minor: int | None = None  # the N of /dev/nvidiaN, which need not be the index
     memory_bytes: int | None = None
     numa_node: int | None = None
     cpus: tuple[int, ...] = ()  # the near ones

@@ -4,7 +4,10 @@ A healthy card can refuse almost any call, so a refusal is an unknown value, not
 """
 
 import ctypes
-from collections.abc import Iterator
+import os
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -16,7 +19,7 @@ Handle = Any
 Json = dict[str, Any]
 
 # The binding's names for these are missing in its older releases, or (P2P read) wrong.
-_NO_GPUS, _NO_ATTACH = 1, 2
+_NO_GPUS = 1
 _P2P_READ, _P2P_NVLINK = 0, 2
 _RECOVERY_FIELD = 230
 _RECOVERY = {
@@ -37,12 +40,26 @@ _PCIE = {
     pynvml.NVML_TOPOLOGY_SYSTEM: "system",
 }
 _MASK_WORDS = 64  # of 64 bits each
+_DEVICE_FILE = re.compile(r"/dev/nvidia(\d+)$")
 SWITCH = "switch"
 
 
-def start(attach: bool = True) -> None:
-    """Without `attach`, NVML is asked to open no card before its handle is wanted."""
-    pynvml.nvmlInitWithFlags(_NO_GPUS if attach else _NO_GPUS | _NO_ATTACH)
+def start() -> None:
+    """Opens every card's device file. With NVML_INIT_FLAG_NO_ATTACH it would find no card."""
+    pynvml.nvmlInitWithFlags(_NO_GPUS)
+
+
+def keep_only(minors: Collection[int]) -> None:
+    """Close the other cards' device files, which NVML has no call for short of its shutdown.
+
+    Only before their handles are taken: until then NVML has just opened each file.
+    """
+    with open(os.devnull) as null:
+        for descriptor in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                device = _DEVICE_FILE.search(os.readlink(f"/proc/self/fd/{descriptor}"))
+                if device and int(device[1]) not in minors:
+                    os.dup2(null.fileno(), int(descriptor))  # NVML still counts on the number
 
 
 def ask(function: str, *args: Any) -> Any:
@@ -76,6 +93,7 @@ def describe(handle: Handle) -> Json:
     return {
         **_basics(uuid, handle),
         "pci": pci,
+        "minor": ask("nvmlDeviceGetMinorNumber", handle),
         "numa_node": nodes[0] if len(nodes) == 1 else host.numa_node(pci),
         "cpus": cpus or host.near_cpus(pci),
         "mig": _mig_is_on(handle),

@@ -19,7 +19,8 @@ class _Card(NamedTuple):
 def survey(patience: float, skip: Collection[int], count: int) -> Json:
     """The fields of an `Inventory`. If there still are `count` cards, `skip` are left alone."""
     try:
-        found = _start(attach=not skip)
+        nvml.start()
+        found = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError_LibraryNotFound:
         return {"error": "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)"}
     except pynvml.NVMLError as error:
@@ -46,15 +47,6 @@ def survey(patience: float, skip: Collection[int], count: int) -> Json:
         "nvswitch": host.has_nvswitch() or any(nvml.SWITCH in card.ends for card in cards.values()),
         "gpus": gpus,
     }
-
-
-def _start(attach: bool) -> int:
-    nvml.start(attach)
-    found: int = pynvml.nvmlDeviceGetCount()
-    if found or attach:
-        return found
-    pynvml.nvmlShutdown()  # NVML does not promise to count cards that it has not attached
-    return _start(attach=True)
 
 
 def _read(index: int) -> _Card:

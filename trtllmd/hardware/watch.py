@@ -19,20 +19,20 @@ _EVENTS = pynvml.nvmlEventTypeXidCriticalError | pynvml.nvmlEventTypeDoubleBitEc
 
 class Watch:
     def __init__(
-        self, cards: Sequence[Json], whole: bool, patience: float, report: Callable[[Json], None]
+        self, cards: Sequence[Json], patience: float, report: Callable[[Json], None]
     ) -> None:
-        """`whole`: these are all of the node's cards, so none has to be left alone."""
+        """Keeps no card open but these."""
         self._cards = cards
         self._patience = patience
         self._report = report
         self._handles: dict[str, nvml.Handle] = {}
         self._readings: dict[str, Call[list[Json]]] = {}
         self._lock = threading.Lock()
-        self._start(attach=whole)
-        if not whole and not self._handles:
-            # NVML does not promise that it hands out cards which it was told not to attach.
-            pynvml.nvmlShutdown()
-            self._start(attach=True)
+        nvml.start()
+        if None not in (minors := [card["minor"] for card in cards]):
+            nvml.keep_only(minors)
+        self._events = nvml.ask("nvmlEventSetCreate")
+        wait_for([Call(self._open, card) for card in cards], patience * 4)
 
     def usage(self) -> list[Json]:
         """Of the cards that answer."""
@@ -60,11 +60,6 @@ class Watch:
                     time.sleep(1 if nvml.is_lost(error) else _QUIET_SECONDS)
             else:
                 self._pass_on(event)
-
-    def _start(self, attach: bool) -> None:
-        nvml.start(attach)
-        self._events = nvml.ask("nvmlEventSetCreate")
-        wait_for([Call(self._open, card) for card in self._cards], self._patience * 4)
 
     def _open(self, card: Json) -> nvml.Handle:
         # Not by UUID: that search may open other cards on its way.

@@ -10,6 +10,7 @@ one that reads a JSON file on every call, so a change takes effect at once. GPUs
 their index in the inventory, also after `remove`.
 """
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -28,13 +29,20 @@ class FakeNvml:
         self.uuids = [gpu["uuid"] for gpu in self.state["gpus"]]
         path = [str(Path(__file__).parent / "path"), os.environ.get("PYTHONPATH")]
         self.env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "FAKE_NVML": str(folder)}
+        (self.folder / "dev").mkdir(exist_ok=True)
+        for gpu in range(len(self.uuids)):
+            self.device(gpu).touch()
         self.set(events=[])
+
+    def device(self, gpu):
+        """Stands for /dev/nvidiaN, which every process on the card has open."""
+        return self.folder.resolve() / "dev" / f"nvidia{self.state['gpus'][gpu]['minor']}"
 
     def set(self, gpu=None, **fields):
         """Change the node, or one GPU. Beside the fields of an inventory, there are:
 
         on both: hang (True, or a C function's name), unsupported (C functions' names);
-        on the node: init_error (an NVML code), lazy_attach (False: NO_ATTACH hides every card);
+        on the node: init_error (an NVML code);
         on a GPU: lost, removed, memory_used, utilization, temperature, processes, recovery.
         """
         (self.state if gpu is None else self.state["gpus"][gpu]).update(fields)
@@ -70,7 +78,12 @@ class FakeNvml:
 
     def holders(self, gpu=None):
         """The live processes that have this card open, or that have started NVML at all."""
-        return self._marked("init" if gpu is None else f"open.{self.uuids[gpu]}")
+        pids = self._marked("init")
+        return [pid for pid in pids if gpu is None or str(self.device(gpu)) in _open_files(pid)]
+
+    def handles(self, gpu):
+        """How many processes have ever taken this card's handle."""
+        return len(list(self.folder.glob(f"handle.{self.uuids[gpu]}.*")))
 
     def listeners(self, gpu):
         return self._marked(f"events.{self.uuids[gpu]}")
@@ -87,3 +100,10 @@ class FakeNvml:
     def _marked(self, what):
         pids = (int(mark.suffix[1:]) for mark in self.folder.glob(f"{what}.*"))
         return sorted(filter(alive, pids))
+
+
+def _open_files(pid):
+    with contextlib.suppress(OSError):
+        for descriptor in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                yield os.readlink(f"/proc/{pid}/fd/{descriptor}")

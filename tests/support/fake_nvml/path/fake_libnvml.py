@@ -28,6 +28,10 @@ def mark(what):
     (FOLDER / f"{what}.{os.getpid()}").touch()
 
 
+def open_device(position):
+    os.open(FOLDER / "dev" / f"nvidia{state()['gpus'][position]['minor']}", os.O_RDONLY)
+
+
 def point(pointer, position, instance=0):
     """Make a handle, whose address is a GPU's position in the file and a MIG instance."""
     ctypes.c_void_p.from_address(ctypes.addressof(pointer)).value = (position + 1) * 100 + instance
@@ -88,15 +92,11 @@ class Functions:
         self.registered = {}
         if node.get("init_error"):
             return node["init_error"]
-        if not flags & NO_ATTACH:
-            for position in self.positions:
-                mark(f"open.{node['gpus'][position]['uuid']}")
-        elif not node.get("lazy_attach", True):
+        # As driver 580 does: it opens every card at once, or with NO_ATTACH finds none.
+        if flags & NO_ATTACH:
             self.positions = []
-
-    def Shutdown(self):
-        for opened in FOLDER.glob(f"open.*.{os.getpid()}"):
-            opened.unlink()
+        for position in self.positions:
+            open_device(position)
 
     def SystemGetDriverVersion(self, text, size):
         text.value = state()["driver"].encode()
@@ -108,7 +108,8 @@ class Functions:
         if index >= len(self.positions):
             return INVALID_ARGUMENT
         position = self.positions[index]
-        mark(f"open.{state()['gpus'][position]['uuid']}")
+        mark(f"handle.{state()['gpus'][position]['uuid']}")
+        open_device(position)
         point(handle, position)
         return obstacle("nvmlDeviceGetHandleByIndex_v2", lambda: [state()["gpus"][position]])
 
@@ -120,6 +121,9 @@ class Functions:
 
     def DeviceGetUUID(self, gpu, text, size):
         text.value = gpu["uuid"].encode()
+
+    def DeviceGetMinorNumber(self, gpu, minor):
+        minor.value = gpu["minor"]
 
     def DeviceGetName(self, gpu, text, size):
         text.value = gpu["name"].encode()

@@ -107,6 +107,12 @@ def test_what_came_before_the_start_is_not_read():
     assert diagnose(BAD_ENGINE + b"bye\n", offset=len(BAD_ENGINE)).evidence == ["bye"]
 
 
+def test_a_ranks_last_words_are_shown_though_they_came_before_the_start():
+    said, echo = b"[1,1]<stdout>:giving up\n", b"[1,1]<stderr>:Signal (15) received\n"
+    found = diagnose(said + echo + NOISE + KILLED, 137, served=True, offset=len(said))
+    assert found.evidence[:-1] == ["[rank 1] giving up"]
+
+
 def test_a_bad_request_is_never_the_cause():
     found = diagnose(b"Assertion failed: Expected batch dimension to be 1\nbye\n", served=True)
     assert (found.id, found.evidence) == ("unknown", ["bye"])

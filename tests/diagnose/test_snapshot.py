@@ -4,10 +4,10 @@ import shutil
 import signal
 import subprocess
 
-from trtllmd.diagnose.snapshot import snapshot
+from trtllmd.diagnose.snapshot import snapshot, stopped_rank
 
 
-def test_each_process_gets_a_line_and_ranks_come_first(tmp_path):
+def test_each_process_gets_a_line_and_the_stopped_one_comes_first(tmp_path):
     odd_name = shutil.copy(shutil.which("sleep"), tmp_path / "a) b\n")
     frozen = subprocess.Popen(["sleep", "60"], executable=odd_name)
     spinning = subprocess.Popen(["sh", "-c", "while :; do :; done"])
@@ -21,9 +21,9 @@ def test_each_process_gets_a_line_and_ranks_come_first(tmp_path):
         for process in (frozen, spinning):
             process.kill()
             process.wait()
-    assert re.fullmatch(
-        rf"rank 0, pid {spinning.pid} \(sh\): running, CPU \d+%, 1 thread", lines[0]
-    )
-    assert lines[1].startswith(f"rank 1, pid {frozen.pid} (a) b\\n): stopped")
-    assert lines[1].endswith("CPU 0%, 1 thread")
+    assert lines[0].startswith(f"rank 1, pid {frozen.pid} (a) b\\n): stopped")
+    assert lines[0].endswith("CPU 0%")
+    assert re.fullmatch(rf"rank 0, pid {spinning.pid} \(sh\): running.*, CPU \d+%", lines[1])
     assert lines[2:] == [f"pid {gone.pid}: gone"]
+    assert stopped_rank(lines) == 1
+    assert stopped_rank([*lines, "rank 2, pid 7 (x): stopped, CPU 0%"]) is None

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from trtllmd.api.views import Views
 from trtllmd.common.secrets import MASK
 from trtllmd.common.tasks import in_thread
+from trtllmd.common.text import printable
 from trtllmd.logs.tail import tail
 from trtllmd.logs.writer import log_parts
 from trtllmd.supervisor.node import Node
@@ -65,6 +66,6 @@ def _pack(
         for slot, folder in logs.items():
             for launch in sorted({launch for launch, _ in log_parts(folder)})[-_LAUNCHES:]:
                 lines = tail(folder, launch, _LINES)[0]
-                texts = (text if rank is None else f"[rank {rank}] {text}" for rank, text in lines)
-                add(f"slots/{slot}/launch-{launch}.log", "".join(f"{redact(t)}\n" for t in texts))
+                text = "".join(f"{printable(redact(str(line)))}\n" for line in lines)
+                add(f"slots/{slot}/launch-{launch}.log", text)
     return buffer.getvalue()

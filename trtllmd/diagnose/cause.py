@@ -75,8 +75,8 @@ def find_cause(
         lines = [*around, line]
     else:
         cause = _from_exit(signatures, report, returncode)
-        own = _rank_lines(folder, start.launch, report.rank, ending) if report else []
-        lines = telling_lines(signatures, own) or telling_lines(signatures, ending)
+        sources = _last_words(folder, start.launch, report.rank if report else None, ending)
+        lines = next(filter(None, (telling_lines(signatures, some) for some in sources)), [])
 
     lines += [Line(None, report.text)] if report else []
     return replace(
@@ -133,10 +133,17 @@ def _at_most(size: int, pieces: Iterator[bytes]) -> Iterator[bytes]:
             return
 
 
-def _rank_lines(folder: str, launch: int, rank: int, ending: list[Line]) -> list[Line]:
-    """The other ranks may have gone on talking long after this one died."""
-    own = [line for line in ending if line.rank == rank]
-    return own[-_RANK_LINES:] or tail(folder, launch, _RANK_LINES, rank)[0]
+def _last_words(
+    folder: str, launch: int, rank: int | None, ending: list[Line]
+) -> Iterator[list[Line]]:
+    """Where to look for telling lines, the best place first."""
+    if rank is not None:
+        yield [line for line in ending if line.rank == rank][-_RANK_LINES:]
+        # The other ranks may have gone on talking long after this one died.
+        yield tail(folder, launch, _RANK_LINES, rank)[0]
+    yield ending
+    # A server that says why it gives up can take long to exit.
+    yield tail(folder, launch, _CONTEXT_LINES)[0]
 
 
 def _from_exit(signatures: Signatures, report: Report | None, returncode: int | None) -> Cause:

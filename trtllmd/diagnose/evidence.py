@@ -38,7 +38,7 @@ def quote(signatures: Signatures, line: Line) -> str:
     text = printable(line.text.rstrip())
     if len(text) > _LONGEST and (at := signatures.offset_in(text)) > _LONGEST // 2:
         text = "..." + text[at - _LONGEST // 4 :]
-    return shorten(text if line.rank is None else f"[rank {line.rank}] {text}", _LONGEST)
+    return shorten(str(Line(line.rank, text)), _LONGEST)
 
 
 def _is_alarming(text: str) -> bool:

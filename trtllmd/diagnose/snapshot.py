@@ -5,14 +5,16 @@ which one that is stuck in a driver may hold for ever.
 """
 
 import os
+import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from trtllmd.common.text import plural, printable
+from trtllmd.common.text import printable
 
 _SAMPLE_SECONDS = 0.1
-_MOST_PROCESSES = 64
+_MOST_PROCESSES = 40
+_STOPPED = re.compile(r"rank (\d+), pid \d+ \(.*\): stopped")
 _STATES = {
     "R": "running",
     "S": "sleeping",
@@ -27,32 +29,38 @@ class _Stat(NamedTuple):
     name: str
     state: str
     ticks: int
-    threads: int
 
 
 def snapshot(pids: Sequence[int], ranks: Mapping[int, int]) -> list[str]:
-    """One line a process, the ranks first."""
-    ordered = sorted(pids, key=lambda pid: (pid not in ranks, ranks.get(pid, 0)))
+    """One line a process: the stopped and stuck ones first, then by rank."""
     began = time.monotonic()
-    earlier = {pid: _stat(pid) for pid in ordered[:_MOST_PROCESSES]}
+    earlier = {pid: _stat(pid) for pid in pids}
     time.sleep(_SAMPLE_SECONDS)
     ticks_passed = (time.monotonic() - began) * os.sysconf("SC_CLK_TCK")
+    later = {pid: _stat(pid) for pid in pids}
+    odd = {pid for pid, stat in later.items() if stat and stat.state not in "RS"}
+    ordered = sorted(pids, key=lambda pid: (pid not in odd, pid not in ranks, ranks.get(pid, 0)))
     lines = []
-    for pid, first in earlier.items():
+    for pid in ordered[:_MOST_PROCESSES]:
         who = f"rank {ranks[pid]}, pid {pid}" if pid in ranks else f"pid {pid}"
-        if first is None or (now := _stat(pid)) is None:
+        first, now = earlier[pid], later[pid]
+        if first is None or now is None:
             lines.append(f"{who}: gone")
             continue
         channel = _read(pid, "wchan")
         where = f" in {channel}" if channel not in ("", "0") else ""
         cpu = (now.ticks - first.ticks) / ticks_passed
-        lines.append(
-            f"{who} ({printable(now.name)}): {_STATES.get(now.state, now.state)}{where}, "
-            f"CPU {cpu:.0%}, {plural(now.threads, 'thread')}"
-        )
+        state = _STATES.get(now.state, now.state)
+        lines.append(f"{who} ({printable(now.name)}): {state}{where}, CPU {cpu:.0%}")
     if len(ordered) > _MOST_PROCESSES:
-        lines.append(f"and {len(ordered) - _MOST_PROCESSES} more")
+        lines.append(f"and {len(ordered) - _MOST_PROCESSES} more processes")
     return lines
+
+
+def stopped_rank(lines: Iterable[str]) -> int | None:
+    """The rank that a snapshot shows stopped, if it is the only one."""
+    ranks = {int(found[1]) for found in map(_STOPPED.match, lines) if found}
+    return ranks.pop() if len(ranks) == 1 else None
 
 
 def _stat(pid: int) -> _Stat | None:
@@ -61,7 +69,7 @@ def _stat(pid: int) -> _Stat | None:
     if not head:
         return None
     field = dict(enumerate(rest.split(), 3))
-    return _Stat(head.partition("(")[2], field[3], int(field[14]) + int(field[15]), int(field[20]))
+    return _Stat(head.partition("(")[2], field[3], int(field[14]) + int(field[15]))
 
 
 def _read(pid: int, name: str) -> str:

@@ -23,6 +23,9 @@ class Line(NamedTuple):
     rank: int | None
     text: str
 
+    def __str__(self) -> str:
+        return self.text if self.rank is None else f"[rank {self.rank}] {self.text}"
+
 
 def squeezed(data: bytes) -> bytes:
     """Without tags, and without spaces as a tag may own one: for a quick search of raw output."""

@@ -1,8 +1,10 @@
 """The failures that the daemon finds by itself, not in a log."""
 
+from trtllmd.common.text import plural
 from trtllmd.common.units import format_duration, format_size
 from trtllmd.supervisor.records import Failure
 
+HUNG = "hung"
 START_TIMEOUT = "start-timeout"
 RANK_GONE = "rank-gone"
 STUB_GONE = "stub-gone"
@@ -15,20 +17,22 @@ XID_ADVICE = (
 _OOM_HINT = "`journalctl -k` shows whether the kernel killed it for lack of memory."
 
 
-def unanswered(kind: str, said: str, count: int, *, timed_out: bool) -> Failure:
+def unanswered(kind: str, said: str, count: int, *, timed_out: bool, measured: bool) -> Failure:
+    """`measured`: the slot has progress counters."""
     key = "health.timeout" if kind == "liveness" else "health.inference.timeout"
+    failed = f"{plural(count, f'{kind} probe')}{' in a row' if count > 1 else ''} failed"
     if timed_out:
         return Failure(
-            id="hung",
-            cause=f"it hung: {count} {kind} probes in a row failed, and it showed no progress",
-            advice="Look for a process in state T or D above. If the server was only slow, raise "
-            f"{key}, or name its counters in health.progress.",
+            id=HUNG,
+            cause=f"it hung: {failed}" + (", with no progress" if measured else ""),
+            advice="Look for a process that is stopped, stuck or spinning. If the server was only "
+            f"slow, raise {key}" + ("." if measured else ", or set health.progress.counters."),
             evidence=(said,),
         )
     return Failure(
         id="unhealthy",
-        cause=f"{count} {kind} probes in a row failed",
-        advice="Read the server's answer and last lines above. If it was right to answer so, "
+        cause=failed,
+        advice="Read the server's answer and its last lines. If it was right to answer so, "
         "correct the probe under `health`.",
         evidence=(said,),
     )
@@ -48,7 +52,7 @@ def rank_gone(rank: int) -> Failure:
     return Failure(
         id=RANK_GONE,
         cause=f"rank {rank} exited while the others ran on",
-        advice=f"Read its last lines with `trtllmctl logs SLOT --previous --rank {rank}`.",
+        advice=f"Read its last lines with `trtllmctl logs SLOT --rank {rank}`.",
         rank=rank,
     )
 

@@ -1,10 +1,12 @@
 """Watches a serving launch: its probes, its log and its vital processes."""
 
 import asyncio
+import hashlib
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from trtllmd.common.tasks import Pulse, first, in_thread
 from trtllmd.common.text import shorten
@@ -12,7 +14,7 @@ from trtllmd.common.units import format_duration
 from trtllmd.config.settings import HealthSettings
 from trtllmd.logs.reader import Position, before, chunks, end_of
 from trtllmd.supervisor import causes, vitals
-from trtllmd.supervisor.judging import Outcome, Tally, judge_inference, judge_liveness
+from trtllmd.supervisor.judging import Outcome, Tally, if_working, judge_inference, judge_liveness
 from trtllmd.supervisor.launch import Launch
 from trtllmd.supervisor.machine import Answered, Event, Faltered
 from trtllmd.supervisor.probes import Prober, Reply
@@ -20,6 +22,11 @@ from trtllmd.supervisor.records import Failure
 from trtllmd.supervisor.site import Site
 
 _MOST_SCANNED = 256 * 1024  # of the log, in one interval: a flood costs the daemon little
+_LAST_WORDS = 32 * 1024
+_LOOKS = 5
+_MOST_TRUSTED = 64
+
+Judge = Callable[[Reply], Outcome]
 
 
 @dataclass
@@ -52,14 +59,20 @@ class Health:
         self.trouble_since: float | None = None
         self._complaints: dict[str, str] = {}
         self._counts: dict[str, float] = {}
+        self._digests: dict[str, str] = {}
         self._suspect = Pulse()
         self._scanned = Position(launch.record.number, 0, 0)
-        self._calm = deque([self._scanned], maxlen=3)
+        self._calm: deque[Position] = deque(maxlen=2)
 
     @property
     def calm_until(self) -> Position:
         """The server was still well a while after it logged this, so a cause lies beyond it."""
-        return self._calm[0]
+        launch = self._launch
+        if self._calm:
+            return self._calm[0]
+        if launch.adopted and launch.record.ready is not None:  # it may have served for weeks
+            return before(launch.log_dir, self._log_end(), _LAST_WORDS)
+        return Position(launch.record.number, 0, 0)
 
     @property
     def flapping(self) -> tuple[int, int] | None:
@@ -74,48 +87,71 @@ class Health:
         notice.time = time.time()
 
     async def watch(self) -> None:
-        """Until cancelled."""
-        self._counts.clear()
-        self.bad_probes.clear()
+        """Until cancelled. A reload that changes the probes calls it anew."""
         probes = self._launch.spec.probes
+        self._counts.clear()
         for kind, probe in (("liveness", probes.live_path), ("inference", probes.inference)):
-            if probe is None:  # a reload took it away
-                self._complain(kind, None)
+            digest = hashlib.sha256(repr(probe).encode()).hexdigest()[:16]
+            if self._digests.get(kind, digest) != digest:
+                self._forget(kind)
+            self._digests[kind] = digest
+        if self._launch.record.trusted_probes is None:
+            guess = "inference" if probes.inference and probes.inference.guessed else None
+            given = (digest for kind, digest in self._digests.items() if kind != guess)
+            self._launch.note(trusted_probes=tuple(given))
         await first(self._watch_liveness(), self._watch_inference(), self._watch_vitals())
 
     @property
     def _settings(self) -> HealthSettings:
         return self._launch.record.blueprint.settings.health
 
+    def _forget(self, kind: str) -> None:
+        self.tallies[kind] = Tally()
+        self.bad_probes.pop(kind, None)
+        self.latency.pop(kind, None)
+        if kind == "inference":
+            self.first_inference = None
+        self._complain(kind, None)
+
+    def _is_trusted(self, kind: str) -> bool:
+        """A guess of ours, or a probe that a reload brought, must first pass once."""
+        return self._digests[kind] in (self._launch.record.trusted_probes or ())
+
     async def _watch_liveness(self) -> None:
+        def judge(reply: Reply) -> Outcome:
+            return judge_liveness(reply, trusted=self._is_trusted("liveness"))
+
+        logged = self._log_end()
         while True:
             await self._suspect.wait(_until_next(self._settings.interval))
             await self._scan_log()
             if path := self._launch.spec.probes.live_path:
-                reply, busy = await self._ask("liveness", path, None, self._settings.timeout)
-                outcome = Outcome.BUSY if busy else judge_liveness(reply)
-                self._count("liveness", outcome, path, reply)
+                await self._probe("liveness", path, None, self._settings.timeout, judge)
             # An inference probe may be slow to notice what the log said at once.
             if not self._complaints and self._launch.spec.probes.inference is None:
-                self._calm.append(self._scanned)
+                self._calm.append(logged)
+            logged = self._scanned
 
     async def _watch_inference(self) -> None:
-        tally = self.tallies["inference"]
         while probe := self._launch.spec.probes.inference:
-            settings, asked_at = self._settings.inference, self._scanned
-            reply, busy = await self._ask("inference", probe.path, probe.body, settings.timeout)
-            signature = self._site.signatures.match(reply.text[:4096])
-            outcome = judge_inference(reply, probe, signature, has_passed=tally.has_passed)
-            outcome = Outcome.BUSY if busy else outcome
+            settings, logged = self._settings.inference, self._log_end()
+            judge = partial(self._judge_inference, probe.expect)
+            outcome = await self._probe(
+                "inference", probe.path, probe.body, settings.timeout, judge
+            )
             if self.first_inference is None and outcome not in (Outcome.FAILED, Outcome.UNKNOWN):
                 self.first_inference = outcome
                 self._site.changed.fire()
-            self._count("inference", outcome, probe.path, reply)
             if not self._complaints:
-                self._calm.append(asked_at)
+                self._calm.append(logged)
             soon = min(settings.interval, self._settings.interval)
-            await self._suspect.wait(_until_next(soon if tally.streak else settings.interval))
+            failing = self.tallies["inference"].streak
+            await self._suspect.wait(_until_next(soon if failing else settings.interval))
         await asyncio.Future()
+
+    def _judge_inference(self, expect: str | None, reply: Reply) -> Outcome:
+        signature = self._site.signatures.match(reply.text[:4096])
+        return judge_inference(reply, expect, signature, trusted=self._is_trusted("inference"))
 
     async def _watch_vitals(self) -> None:
         failure = await vitals.first_loss(self._launch)
@@ -123,39 +159,51 @@ class Health:
         await asyncio.sleep(vitals.REPORT_SECONDS)
         self._condemn(failure)
 
-    async def _ask(
-        self, kind: str, path: str, body: str | None, timeout: float
-    ) -> tuple[Reply, bool]:
-        """Also says whether a server that did not answer in time got other work done."""
+    async def _probe(
+        self, kind: str, path: str, body: str | None, timeout: float, judge: Judge
+    ) -> Outcome:
         probes = self._launch.spec.probes
-        if probes.progress is None:
-            return await self._prober.ask(probes.host, probes.port, path, timeout, body), False
-        # Only a slow probe reads the counters, so that an idle node stays idle.
-        baseline: list[asyncio.Future[bool]] = []
+        # Only a slow or failed probe reads the counters, so that an idle node stays idle.
+        early: list[asyncio.Future[bool]] = []
         timer = asyncio.get_running_loop().call_later(
-            timeout / 4, lambda: baseline.append(asyncio.ensure_future(self._advanced(kind)))
+            timeout / 4, lambda: early.append(asyncio.ensure_future(self._advanced(kind)))
         )
         try:
             reply = await self._prober.ask(probes.host, probes.port, path, timeout, body)
-            if not reply.timed_out:
+            timer.cancel()
+            outcome = judge(reply)
+            excuse = if_working(reply, has_passed=self.tallies[kind].has_passed)
+            if outcome is not Outcome.FAILED or excuse is Outcome.FAILED or not probes.progress:
                 self._counts.pop(kind, None)
-                return reply, False
-            return reply, any([*await asyncio.gather(*baseline), await self._advanced(kind)])
+            elif any(await asyncio.gather(*early)) or await self._is_working(kind, reply):
+                outcome = excuse
         finally:
             timer.cancel()
-            for reading in baseline:
+            for reading in early:
                 reading.cancel()
+        self._count(kind, outcome, path, reply)
+        return outcome
+
+    async def _is_working(self, kind: str, reply: Reply) -> bool:
+        """A quick refusal has left the counters no time to advance, so they get some."""
+        looks = 1 if reply.timed_out else _LOOKS
+        for look in range(looks):
+            await asyncio.sleep(self._settings.timeout / _LOOKS if look else 0)
+            if await self._advanced(kind):
+                return True
+        return False
 
     async def _advanced(self, kind: str) -> bool:
-        """Whether the counters have grown since this probe last read them."""
+        """Whether the counters have moved since this probe last read them."""
         probes = self._launch.spec.probes
-        assert probes.progress
+        if probes.progress is None:
+            return False
         patience = max(self._settings.timeout, 2.0)
         count = await self._prober.count(probes.host, probes.progress, patience)
         if count is None:
             return False
         earlier, self._counts[kind] = self._counts.get(kind, count), count
-        return count > earlier
+        return count != earlier  # the sum falls when a model is unloaded
 
     def _count(self, kind: str, outcome: Outcome, path: str, reply: Reply) -> None:
         tally = self.tallies[kind]
@@ -163,6 +211,9 @@ class Health:
         self.latency[kind] = reply.seconds
         if outcome is Outcome.UNKNOWN:
             return
+        if outcome is Outcome.PASSED and not self._is_trusted(kind):
+            trusted = self._launch.record.trusted_probes or ()
+            self._launch.note(trusted_probes=(*trusted[-_MOST_TRUSTED:], self._digests[kind]))
         said = "" if outcome is Outcome.PASSED else f"{path} {self._describe(reply)}"
         if outcome is Outcome.REJECTED:
             key = "health.path" if kind == "liveness" else "health.inference"
@@ -170,14 +221,18 @@ class Health:
         elif outcome is not Outcome.BUSY:
             self.bad_probes.pop(kind, None)
         limit = self._settings.failures
-        complaint = f"{tally.streak} of {limit} {kind} probes in a row failed: {said}"
+        complaint = f"its {kind} probe failed ({tally.streak} of {limit} in a row): {said}"
         self._complain(kind, complaint if tally.streak else None)
         if tally.streak >= limit:
-            self._condemn(causes.unanswered(kind, said, limit, timed_out=reply.timed_out))
+            measured = self._launch.spec.probes.progress is not None
+            self._condemn(
+                causes.unanswered(kind, said, limit, timed_out=reply.timed_out, measured=measured)
+            )
 
     def _describe(self, reply: Reply) -> str:
         if reply.timed_out:
-            return f"gave no answer in {format_duration(reply.seconds)}"
+            what = "gave no answer" if reply.status is None else "did not finish its answer"
+            return f"{what} in {format_duration(reply.seconds)}"
         text = shorten(" ".join(self._site.redact(reply.text[:65536]).split()), 160)
         if reply.status is None:
             return f"can't be reached ({text})"
@@ -196,10 +251,12 @@ class Health:
             self.trouble_since = None
             self._feed(Answered())
 
+    def _log_end(self) -> Position:
+        return end_of(self._launch.log_dir, self._launch.record.number)
+
     async def _scan_log(self) -> None:
         """A log holds clients' text, so a line can do no more than bring a probe forward."""
-        folder = self._launch.log_dir
-        end = end_of(folder, self._scanned.launch)
+        folder, end = self._launch.log_dir, self._log_end()
         if end == self._scanned:
             return
         start, self._scanned = max(self._scanned, before(folder, end, _MOST_SCANNED)), end

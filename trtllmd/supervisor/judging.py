@@ -5,13 +5,13 @@ from enum import Enum, auto
 from itertools import pairwise
 
 from trtllmd.diagnose.signatures import Signature
-from trtllmd.runtimes.spec import InferenceProbe
 from trtllmd.supervisor.probes import Reply
 
 _WINDOW = 100
 _FLAPS = 3
 _WRONG_ROUTE = (401, 403, 404, 405)
 _TOO_MANY_REQUESTS = 429
+_UNAVAILABLE = 503  # also what Triton answers when a model's queue is full
 
 
 class Outcome(Enum):
@@ -22,26 +22,40 @@ class Outcome(Enum):
     UNKNOWN = auto()
 
 
-def judge_liveness(reply: Reply) -> Outcome:
-    """Triton says "not ready" with a 400, so only a few codes blame the probe."""
-    if reply.status in _WRONG_ROUTE or 300 <= (reply.status or 0) < 400:
-        return Outcome.REJECTED
-    return _plainly(reply)
+def judge_liveness(reply: Reply, *, trusted: bool) -> Outcome:
+    """Triton says "not ready" with a 400, so only a few codes blame a `trusted` probe."""
+    if reply.ok or reply.status in (None, _TOO_MANY_REQUESTS):
+        return _plainly(reply)
+    misdirected = reply.status in _WRONG_ROUTE or 300 <= (reply.status or 0) < 400
+    return Outcome.FAILED if trusted and not misdirected else Outcome.REJECTED
 
 
 def judge_inference(
-    reply: Reply, probe: InferenceProbe, signature: Signature | None, *, has_passed: bool
+    reply: Reply, expect: str | None, signature: Signature | None, *, trusted: bool
 ) -> Outcome:
-    """`signature` is the one that the reply's body matches."""
+    """`signature` is the one that the reply's body matches.
+
+    A probe that is not `trusted` may as well be the reason for an error or a wrong answer.
+    """
     if reply.status in (None, _TOO_MANY_REQUESTS):
         return _plainly(reply)
-    if reply.ok and (probe.expect or "") in reply.text:
-        return Outcome.PASSED
-    if signature and signature.probe:  # older Tritons answer 400 even for a dead stub
+    # Older Tritons answer 400 even for a dead stub, and a stream's error comes after its 200.
+    if signature and signature.probe and (not reply.ok or '"error"' in reply.text):
+        return Outcome.FAILED
+    if reply.ok and (expect or "") in reply.text and (reply.text or not reply.timed_out):
+        return Outcome.PASSED  # a long stream need not end in time
+    if reply.timed_out:
         return Outcome.FAILED
     malformed = 300 <= (reply.status or 0) < 500 or (signature and signature.notice)
-    # Until our own guess has worked once, an error may as well be ours.
-    return Outcome.REJECTED if malformed or (probe.guessed and not has_passed) else Outcome.FAILED
+    return Outcome.FAILED if trusted and not malformed else Outcome.REJECTED
+
+
+def if_working(reply: Reply, *, has_passed: bool) -> Outcome:
+    """What a failed probe means if the server has meanwhile done other work."""
+    if reply.timed_out or reply.status == _UNAVAILABLE:
+        return Outcome.BUSY
+    # Triton answers 500 when a model raises, also over a bad input.
+    return Outcome.REJECTED if (reply.status or 0) >= 500 and not has_passed else Outcome.FAILED
 
 
 def _plainly(reply: Reply) -> Outcome:

@@ -5,7 +5,7 @@ import time
 from trtllmd.common.text import printable, shorten
 from trtllmd.diagnose.cause import find_cause
 from trtllmd.diagnose.signatures import Retry
-from trtllmd.diagnose.snapshot import snapshot
+from trtllmd.diagnose.snapshot import snapshot, stopped_rank
 from trtllmd.logs.reader import Position
 from trtllmd.logs.tail import tail
 from trtllmd.process import cgroup
@@ -14,17 +14,19 @@ from trtllmd.supervisor.launch import Launch
 from trtllmd.supervisor.records import Failure
 from trtllmd.supervisor.site import Site
 
-_MOST_PROCESSES = 24
-_LAST_LINES = 3
+_LAST_LINES = 5
 
 
 def living_evidence(launch: Launch) -> list[str]:
     """What can only be seen before the group is killed."""
-    pids = [process.pid for process in launch.group.members()[:_MOST_PROCESSES]]
+    members = launch.group.members()
     ranks = {pid: rank for rank, (pid, _) in launch.record.ranks.items()}
+    for process in members:  # parents come first
+        if process.parent in ranks:
+            ranks.setdefault(process.pid, ranks[process.parent])
     lines, _ = tail(launch.log_dir, launch.record.number, _LAST_LINES)
-    last = [text if rank is None else f"[rank {rank}] {text}" for rank, text in lines if text]
-    return [*snapshot(pids, ranks), *last]
+    last = [f"log: {line}" for line in lines if line.text.strip()]
+    return [*snapshot([process.pid for process in members], ranks), *last]
 
 
 def examine(site: Site, launch: Launch, calm_until: Position) -> tuple[Failure, Retry]:
@@ -53,6 +55,8 @@ def ended_at(launch: Launch) -> float:
 def _explain(site: Site, launch: Launch, calm_until: Position) -> tuple[Failure, Retry]:
     record, status = launch.record, launch.group.status()
     ours = record.condemned
+    if ours and ours.id == causes.HUNG:
+        ours = ours.model_copy(update={"rank": stopped_rank(ours.evidence)})
     if status.error:
         return causes.not_runnable(launch.spec.argv[0], status.error), "yes"
     if ours and ours.id == causes.GPU_FAULT:

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from trtllmd.common.net import host_and_port
 from trtllmd.runtimes.spec import Progress
 
 _LARGEST_REPLY = 4 * 2**20
+_SLICES = 8
 # The daemon's own shortages say nothing about the server.
 _OUR_TROUBLE = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
 
@@ -25,7 +26,7 @@ class Reply:
     seconds: float
     status: int | None = None
     text: str = ""  # the body, or why there is none
-    timed_out: bool = False
+    timed_out: bool = False  # with a status: the reply began, and did not end
     our_fault: bool = False
 
     @property
@@ -40,6 +41,7 @@ class Prober:
             connector=aiohttp.TCPConnector(force_close=True, limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": "trtllmd", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(),
         )
 
     async def close(self) -> None:
@@ -48,32 +50,50 @@ class Prober:
     async def ask(
         self, host: str, port: int, path: str, timeout: float, body: str | None = None
     ) -> Reply:
-        began = time.monotonic()
-        try:
+        began, content = time.monotonic(), bytearray()
+        status: int | None = None
+
+        async def exchange() -> None:
+            nonlocal status
             async with self._session.request(
                 "GET" if body is None else "POST",
                 f"http://{host_and_port(host, port)}{path}",
                 data=None if body is None else body.encode(),
                 headers=None if body is None else {"Content-Type": "application/json"},
                 allow_redirects=False,
-                timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=float("inf")),
             ) as response:
-                content = bytearray()
+                status = response.status
                 while len(content) < _LARGEST_REPLY and (data := await response.content.readany()):
-                    content += data
-        except asyncio.TimeoutError:
-            return Reply(time.monotonic() - began, timed_out=True)
+                    content.extend(data)
+
+        try:
+            ended = await _within(exchange(), timeout)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             code = getattr(error, "errno", None)
             known = isinstance(code, int) and code in errno.errorcode
             why = os.strerror(code or 0).lower() if known else str(error) or type(error).__name__
             return Reply(time.monotonic() - began, text=why, our_fault=code in _OUR_TROUBLE)
-        return Reply(time.monotonic() - began, response.status, content.decode(errors="replace"))
+        seconds = time.monotonic() - began if ended else timeout
+        return Reply(seconds, status, content.decode(errors="replace"), timed_out=not ended)
 
     async def count(self, host: str, progress: Progress, timeout: float) -> float | None:
         """The sum of the server's progress counters, if it shows any."""
         reply = await self.ask(host, progress.port, progress.path, timeout)
         return sum_counters(reply.text, progress) if reply.ok else None
+
+
+async def _within(work: Awaitable[None], timeout: float) -> bool:
+    """Waits in slices, so that time in which the daemon was suspended or starved costs only one."""
+    task = asyncio.ensure_future(work)
+    try:
+        for _ in range(_SLICES):
+            await asyncio.wait([task], timeout=timeout / _SLICES)
+            if task.done():
+                task.result()
+                return True
+        return False
+    finally:
+        task.cancel()
 
 
 def sum_counters(page: str, progress: Progress) -> float | None:

@@ -12,7 +12,8 @@ from trtllmd.supervisor.records import Failure
 # mpirun usually ends the job by itself, and its report says how the rank died.
 REPORT_SECONDS = 2.0
 _STUB = "triton_python_b"  # the kernel keeps 15 characters of a name
-_REAP_SECONDS = 2.0
+_REAP_SECONDS, _REAP_SECONDS_IF_CLEAN = 2, 30
+_LOOKS_A_SECOND = 4
 _LOOK_AGAIN = 60.0  # for the stubs of models that were loaded since
 
 
@@ -20,7 +21,9 @@ async def first_loss(launch: Launch) -> Failure:
     while True:
         await launch.find_ranks()
         ranks = list(launch.record.ranks.items())
-        stubs = [p for p in await in_thread(launch.group.members) if p.name == _STUB]
+        named = {p.pid: p for p in await in_thread(launch.group.members) if p.name == _STUB}
+        # What a model's code forks has the stub's name too, and may exit when it likes.
+        stubs = [process for process in named.values() if process.parent not in named]
         watched = [identity for _, identity in ranks] + [(p.pid, p.start) for p in stubs]
         lost = await first(
             asyncio.Future(), *(exited(*one) for one in watched), timeout=_LOOK_AGAIN
@@ -30,8 +33,17 @@ async def first_loss(launch: Launch) -> Failure:
         if lost <= len(ranks):
             return causes.rank_gone(ranks[lost - 1][0])
         stub = stubs[lost - 1 - len(ranks)]
-        # Triton collects a stub at once when it unloads its model. One that crashed stays a zombie.
-        await asyncio.sleep(_REAP_SECONDS)
-        if procfs.find(stub.pid, stub.start):
+        if await _is_left_lying(stub):
             rank = next((rank for rank, (pid, _) in ranks if pid == stub.parent), None)
             return causes.stub_gone(rank, stub.pid)
+
+
+async def _is_left_lying(stub: procfs.Process) -> bool:
+    """Triton collects the stub of a model that it unloads. One that crashed stays a zombie."""
+    # The last field of stat is the exit status. An unload gives 0, and may be slow under load.
+    clean = procfs.read(stub.pid, "stat").split()[-1:] == [b"0"]
+    for _ in range((_REAP_SECONDS_IF_CLEAN if clean else _REAP_SECONDS) * _LOOKS_A_SECOND):
+        await asyncio.sleep(1 / _LOOKS_A_SECOND)
+        if not procfs.find(stub.pid, stub.start):
+            return False
+    return True

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import nobody
-from tests.support.canned import NOW, TRTLLMCTL, failure, serving, slot, status
+from tests.support.canned import TRTLLMCTL, event, failure, serving, slot, status
 from trtllmd.cli.ctl.arguments import COMMANDS
 from trtllmd.cli.ctl.client import Client
 from trtllmd.cli.ctl.errors import CommandError
@@ -63,7 +63,7 @@ def test_a_change_is_posted_and_its_result_is_the_exit_code(daemon, ctl, line, p
         ("status a b&c", "/v1/status?slot=a&slot=b%26c"),
         ("explain a/b?", "/v1/slots/a%2Fb%3F/explain"),
         ("logs a -n 0 --rank 0 --previous", "/v1/slots/a/logs?lines=0&rank=0&previous=1"),
-        ("events a -f -n 5", "/v1/events?slot=a&limit=5&follow=1"),
+        ("events a -n 5", "/v1/events?slot=a&limit=5"),
         ("endpoints m", "/v1/endpoints?slot=m"),
     ],
 )
@@ -163,10 +163,17 @@ def test_logs_show_ranks_and_launches_and_escape_controls(daemon, ctl):
     assert ctl("logs", "a", "--json")[1] == f"{json.dumps(LINE)}\n{second.decode()}"
 
 
-def test_events_name_the_caller(daemon, ctl):
-    event = {"time": NOW, "kind": "command", "slot": "a", "message": "stop", "uid": 0}
-    daemon.answers["/v1/events"] = [event]
-    assert ctl("events")[1].endswith("  command  a: stop (uid 0)\n")
+def test_events_name_the_caller_and_say_a_cause_once(daemon, ctl):
+    daemon.answers["/v1/events"] = [
+        event("start", "command", uid=0),
+        event("it died; gave up", "failure"),
+        event("failed: it died"),
+    ]
+    assert [line[21:] for line in ctl("events")[1].splitlines()] == [
+        "command  a: start (uid 0)",
+        "failure  a: it died; gave up",
+        "state    a: failed",
+    ]
 
 
 def test_a_bundle_is_private_and_never_overwrites(daemon, ctl, tmp_path, monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.canned import NOW, failure, slot, status
+from tests.support.canned import NOW, event, failure, slot, status
 from trtllmd.cli.ctl import endpoints, explain, gpus
 from trtllmd.cli.ctl.output import clock
 from trtllmd.cli.ctl.status import render
@@ -47,24 +47,54 @@ def explanation(about, **more):
     return {"slot": about, "log": "/var/log/trtllmd/slot-1/current.log", **nothing, **more}
 
 
-def test_explain_says_what_when_where_and_what_next():
-    failed = slot(state="failed", reason="out of memory", last_failure=failure())
-    event = {"seq": 1, "time": NOW - 90, "message": "starting -> failed"}
-    answer = explanation(failed, advice="Run `trtllmctl start slot-1`.", events=[event])
+def test_explain_says_what_when_where_and_what_next_and_each_only_once():
+    last, other = failure(), failure(cause="rank 1 died", time=NOW - 300)
+    failed = slot(state="failed", reason=last["cause"], last_failure=last)
+    events = [
+        event("start", "command", uid=7, time=NOW - 200),
+        event("starting: it is loading", state="starting"),
+        event(f"{last['cause']}; gave up", "failure"),
+        event(f"failed: {last['cause']}", state="failed"),
+    ]
+    failures = [last, failure(time=NOW - 100), other]
+    answer = explanation(failed, advice="Start it.", events=events, failures=failures)
     assert explain.render(answer, NOW) == [
         "slot-1: failed for 1m 30s, 0 restarts",
-        "  out of memory",
         "",
         "Last failure: the GPU ran out of memory",
         f"  {clock(NOW - 90)} (1m 30s ago), while loading, rank 2, exit 1",
         "  | [rank 2] CUDA out of memory",
         "Action: gave up: another try would fail too",
         "Advice: Use more GPUs.",
-        "Next:   Run `trtllmctl start slot-1`.",
+        "Next:   Start it.",
         "History:",
-        f"  {clock(NOW - 90)[5:]} starting -> failed",
+        f"  {clock(NOW - 300)[5:]} failure: rank 1 died",
+        f"  {clock(NOW - 200)[5:]} start (uid 7)",
+        f"  {clock(NOW - 90)[5:]} failure: as above (2 times)",
         "Log: /var/log/trtllmd/slot-1/current.log",
     ]
+
+
+@pytest.mark.parametrize(("launch", "flags"), [(1, "--rank 2"), (2, "--previous --rank 2")])
+def test_advice_leads_to_the_log_of_the_launch_that_failed(launch, flags):
+    last = failure(advice="Run `trtllmctl logs slot-1 --rank 2`.")
+    screen = explain.render(explanation(slot(launch=launch, last_failure=last)), NOW)
+    assert f"Advice: Run `trtllmctl logs slot-1 {flags}`." in screen
+
+
+def test_the_hang_of_a_large_group_shows_some_evidence_of_each_sort():
+    evidence = [
+        "/infer gave no answer in 30s",
+        "rank 5, pid 9 (tritonserver): stopped in do_signal_stop, CPU 0%",
+        *(f"rank {n // 2}, pid 1{n} (tritonserver): running, CPU 100%" for n in range(16)),
+        *(f"log: line {n}" for n in range(5)),
+        *(f"GPU {n}: 100% busy, 70 GiB in use" for n in range(8)),
+    ]
+    screen = explain.render(explanation(slot(last_failure=failure(evidence=evidence))), NOW)
+    shown = [line[4:] for line in screen if line.startswith("  | ")]
+    assert {*evidence[:3], "log: line 4", "GPU 0: 100% busy, 70 GiB in use"} <= set(shown)
+    assert f"  ({len(evidence) - len(shown)} more with --json)" in screen
+    assert len(screen) == 23
 
 
 def test_explain_tells_a_healthy_slots_notices():
@@ -86,7 +116,7 @@ def test_any_answer_fits_the_screen_and_can_not_drive_the_terminal(text, advice,
     last = failure(cause=text, advice=text, action=text, evidence=lines)
     about = slot(state="backoff", reason=text, warnings=notes, last_failure=last)
     notices = [{"text": note, "advice": note, "count": 1, "time": NOW} for note in notes]
-    events = [{"seq": seq, "time": NOW, "message": text} for seq in range(n)]
+    events = [event(f"{seq % 9} {text}") for seq in range(n)]
     screen = explain.render(explanation(about, advice=advice, notices=notices, events=events), NOW)
     assert len(screen) < 24
     assert any(line.startswith("  | ") for line in screen) == bool(lines)

@@ -27,6 +27,13 @@ def test_the_search_for_a_quiet_rank_is_bounded(tmp_path):
     assert tail(folder, 1, 5, rank=1)[0] == []
 
 
+def test_a_follower_starts_before_an_unfinished_line(tmp_path):
+    folder, writer = write(tmp_path, b"old\nhalf a ")
+    lines, position = tail(folder, 1, 10, finished_only=True)
+    writer.write(b"line\n")
+    assert (lines, read_from(folder, position, 100)[0]) == ([(None, "old")], b"half a line\n")
+
+
 def test_following_from_the_position_neither_repeats_nor_misses(tmp_path):
     folder, writer = write(tmp_path, b"old\n")
     lines, position = tail(folder, 1, 10)

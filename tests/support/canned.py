@@ -22,6 +22,7 @@ def slot(name="slot-1", state="ready", gpus=(0,), **more):
         "wanted": state != "stopped",
         "since": NOW - 90,
         "restarts": 0,
+        "launch": 1,
         "gpus": [{"index": index, "uuid": f"GPU-{index}"} for index in gpus],
         "ports": {"http": 8000, "grpc": 8001, "metrics": 8002},
         "warnings": [],
@@ -38,6 +39,7 @@ def failure(**more):
     return {
         "cause": "the GPU ran out of memory",
         "rank": 2,
+        "launch": 1,
         "evidence": ["[rank 2] E1225 04:14:19.078332 26362 model.cc:692] CUDA out of memory"],
         "advice": "Use more GPUs.",
         "time": NOW - 90,
@@ -47,6 +49,11 @@ def failure(**more):
         "action": "gave up: another try would fail too",
         **more,
     }
+
+
+def event(message, kind="state", **more):
+    usual = {"seq": 1, "time": NOW - 90, "slot": "a", "uid": None, "state": None}
+    return {**usual, "kind": kind, "message": message, **more}
 
 
 class Canned:

@@ -33,6 +33,13 @@ def before(folder: str, end: Position, size: int) -> Position:
     return Position(end.launch, 0, 0)
 
 
+def line_start(folder: str, end: Position, longest: int) -> Position:
+    """Where the line that is unfinished at `end` began, unless it is very long already."""
+    start = end._replace(offset=max(end.offset - longest, 0))
+    whole = _read(folder, start, end.offset - start.offset).rfind(b"\n") + 1
+    return start._replace(offset=start.offset + whole) if whole or not start.offset else end
+
+
 def read_from(
     folder: str, position: Position, limit: int, *, across_launches: bool = False
 ) -> tuple[bytes, Position]:

@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterator
 
-from trtllmd.logs.lines import Line, LineParser
-from trtllmd.logs.reader import Position, before, chunks, end_of
+from trtllmd.logs.lines import LONGEST_LINE, Line, LineParser
+from trtllmd.logs.reader import Position, before, chunks, end_of, line_start
 
 _FIRST_WINDOW = 64 * 1024
 # How far back to look for a quiet rank's lines.
@@ -13,10 +13,12 @@ _MOST_LINES = 100_000
 
 
 def tail(
-    folder: str, launch: int, count: int, rank: int | None = None
+    folder: str, launch: int, count: int, rank: int | None = None, *, finished_only: bool = False
 ) -> tuple[list[Line], Position]:
     """Up to `count` lines, of one rank or of all, and the position to follow on from."""
     end = end_of(folder, launch)
+    if finished_only:
+        end = line_start(folder, end, LONGEST_LINE)
     window = _FIRST_WINDOW
     while True:
         start = before(folder, end, window)

@@ -1,18 +1,25 @@
 """`explain`: what happened to a slot and what to do next, on one screen."""
 
+import re
 import time
 from argparse import Namespace
+from collections import Counter
+from itertools import zip_longest
 
 from trtllmd.cli.ctl.client import Client, Json, quote
 from trtllmd.cli.ctl.errors import DONE
 from trtllmd.cli.ctl.output import WIDTH, clock, quoted, show, show_json, wrap
 from trtllmd.cli.ctl.status import remarks, situation
-from trtllmd.common.text import plural, printable
+from trtllmd.cli.ctl.streams import with_caller
+from trtllmd.common.text import plural, printable, shorten
 from trtllmd.common.units import format_duration
 
 _HEIGHT = 23  # and the prompt
 _PHASES = {"load": "while loading", "serving": "while serving"}
 _MOST_EVENTS = 6
+# A failure, a command or the next state says it already.
+_IMPLIED = ("starting", "stopping", "backoff", "failed")
+_PROCESS, _GPU = re.compile(r"(rank \d+, )?pid \d+"), re.compile(r"(GPU|MIG)\b")
 
 
 def run(client: Client, args: Namespace) -> int:
@@ -29,7 +36,8 @@ def render(answer: Json, now: float) -> list[str]:
     failure = slot["last_failure"] or next(iter(answer["failures"]), None)
     state = f"{slot['name']}: {slot['state']} for {_age(slot['since'], now)}"
     head = wrap(f"{state}, {plural(slot['restarts'], 'restart')}", "", most=2)
-    head += wrap(situation(slot), most=2)
+    if not failure or slot["reason"] != failure["cause"]:
+        head += wrap(situation(slot), most=2)
     notable = [wrap(remark, hang="    ", most=2) for remark in remarks(slot)]
     notable += [_notice(notice, now) for notice in answer["notices"]]
     what = _what_happened(failure, now) if failure else []
@@ -44,9 +52,11 @@ def render(answer: Json, now: float) -> list[str]:
     evidence = failure["evidence"] if failure else []
     notes = _fit(notable, room - min(len(evidence), 3))
     room -= len(notes)
-    events = sorted(answer["events"], key=lambda event: event["seq"])[-_MOST_EVENTS:]
-    quotes = _evidence(evidence, max(room - min(len(events) + 1, 4), min(room, 3)))
-    return [*head, *notes, *what, *quotes, *steps, *_history(events, room - len(quotes)), *log]
+    history = _history(answer)
+    quotes = _evidence(evidence, max(room - min(2 * len(history), 3), min(room, 3)))
+    room -= len(quotes)
+    history = ["History:", *history[1 - room :]] if history and room > 1 else []
+    return [*head, *notes, *what, *quotes, *steps, *history, *log]
 
 
 def _age(then: float, now: float) -> str:
@@ -72,6 +82,10 @@ def _what_happened(failure: Json, now: float) -> list[str]:
 def _next_steps(answer: Json, failure: Json | None) -> list[str]:
     lines = wrap(failure["action"] or "", "Action: ", most=2) if failure else []
     present, past = answer["advice"] or "", failure["advice"] or "" if failure else ""
+    slot = answer["slot"]
+    if failure and failure["launch"] < slot["launch"]:
+        logs = f"trtllmctl logs {slot['name']}"
+        past = past.replace(logs, f"{logs} --previous")
     lines += wrap("" if past in present else past, "Advice: ", most=3)
     return lines + wrap(present, "Next:   ", most=3)
 
@@ -97,12 +111,33 @@ def _evidence(evidence: list[str], room: int) -> list[str]:
         lines = [line for text in evidence for line in quoted(text, most)]
         if len(lines) <= room:
             return lines
-    first, last = room // 2, len(lines) - (room - 1) // 2
-    return [*lines[:first], f"  ({last - first} more with --json)", *lines[last:]][:room]
+    # Some of each sort. The oddest processes are listed first; of a log, the end tells most.
+    processes, gpus = (
+        [at for at, text in enumerate(evidence) if sort.match(text)] for sort in (_PROCESS, _GPU)
+    )
+    rest = [at for at in range(len(evidence)) if at not in processes and at not in gpus]
+    turns = zip_longest(rest[:1] + rest[:0:-1], processes[::2], processes[1::2], gpus)
+    shown = sorted([at for turn in turns for at in turn if at is not None][: max(room - 1, 0)])
+    lines = [line for at in shown for line in quoted(evidence[at], 1)]
+    return [*lines, f"  ({len(evidence) - len(shown)} more with --json)"][:room]
 
 
-def _history(events: list[Json], room: int) -> list[str]:
-    if room < 2 or not events:
-        return []
-    texts = [f"{clock(event['time'])[5:]} {event['message']}" for event in events[1 - room :]]
-    return ["History:", *(line for text in texts for line in wrap(text, most=1))]
+def _history(answer: Json) -> list[str]:
+    """Each thing once, at the last time that it happened."""
+    last = answer["slot"]["last_failure"]
+    happenings = [
+        (event["time"], with_caller(event))
+        for event in answer["events"]
+        if event["kind"] != "failure" and event["state"] not in _IMPLIED
+    ]
+    for failure in answer["failures"]:
+        cause = "as above" if last and failure["cause"] == last["cause"] else failure["cause"]
+        happenings.append((failure["time"], f"failure: {cause}"))
+    counts = Counter(text for _, text in happenings)
+    latest = {text: when for when, text in sorted(happenings)}
+    lines = []
+    for text in sorted(latest, key=latest.__getitem__)[-_MOST_EVENTS:]:
+        times = f" ({counts[text]} times)" if counts[text] > 1 else ""
+        line = printable(f"  {clock(latest[text])[5:]} {text}").expandtabs(4)
+        lines.append(shorten(line, WIDTH - len(times)) + times)
+    return lines

@@ -19,7 +19,7 @@ _COLOURS = {
     **dict.fromkeys(("failed", "unhealthy", "lost"), _RED),
 }
 # Triton's "E1225 04:14:19.078332 26362 backend_model.cc:692] ": half a line that says little.
-_LOG_PREFIX = re.compile(r"^(\[rank \d+\] )?[IWEF]\d{4} [\d:.]+ +\d+ \S+:\d+\] ")
+_LOG_PREFIX = re.compile(r"^((?:log: )?(?:\[rank \d+\] )?)[IWEF]\d{4} [\d:.]+ +\d+ \S+:\d+\] ")
 
 
 def show(lines: Iterable[str], stream: TextIO | None = None) -> None:
@@ -48,7 +48,7 @@ def wrap(text: str, indent: str = "  ", hang: str | None = None, most: int = 0) 
         text, WIDTH, initial_indent=indent, subsequent_indent=hang, break_on_hyphens=False
     )
     if 0 < most < len(lines):
-        lines[most - 1 :] = [shorten(f"{lines[most - 1]} {lines[most].strip()}...", WIDTH)]
+        lines[most - 1 :] = [shorten(f"{lines[most - 1]} {lines[most][len(hang) :]}...", WIDTH)]
     return lines
 
 

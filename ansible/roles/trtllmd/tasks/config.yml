@@ -1,0 +1,44 @@
+---
+- name: Compare the config with the one on disk
+  ansible.builtin.copy:
+    content: "{{ __trtllmd_config_text }}"
+    dest: "{{ __trtllmd_config }}"
+    owner: root
+    group: trtllmd
+    mode: "0640"
+  register: __trtllmd_compared
+  check_mode: true
+  diff: false
+  no_log: true
+
+- name: Replace the config
+  when: __trtllmd_compared is changed and not ansible_check_mode
+  block:
+    # Not copy's `validate`: in another folder, relative paths and includes would mean other files.
+    - name: Write the new config beside the old
+      ansible.builtin.copy:
+        content: "{{ __trtllmd_config_text }}"
+        dest: "{{ __trtllmd_config }}.new"
+        owner: root
+        group: trtllmd
+        mode: "0640"
+      diff: false
+      no_log: true
+
+    - name: Check it as the service would see it
+      vars:
+        __trtllmd_properties: "{{ __trtllmd_view + trtllmd_unit_settings | select('match', __trtllmd_view_keys) | list }}"
+      ansible.builtin.command:
+        argv: >-
+          {{ ['systemd-run', '--quiet', '--wait', '--pipe', '--collect']
+             + __trtllmd_properties | map('regex_replace', '^', '--property=') | list
+             + [__trtllmd_venv ~ '/bin/trtllmd', 'check', '-c', __trtllmd_config ~ '.new'] }}
+      changed_when: false
+
+    - name: Move it into place, and keep the old one
+      ansible.builtin.shell: |
+        set -e
+        [ ! -e {{ __trtllmd_config }} ] || cp -p {{ __trtllmd_config }} {{ __trtllmd_config }}.old
+        mv {{ __trtllmd_config }}.new {{ __trtllmd_config }}
+      register: __trtllmd_replaced
+      changed_when: true

@@ -1,0 +1,34 @@
+---
+# There are no handlers. Each step compares what runs with what is wanted, so a run that was
+# interrupted is completed by the next.
+- name: Check the variables
+  ansible.builtin.assert:
+    that:
+      - (trtllmd_wheel | length > 0) != (trtllmd_git_url | length > 0)
+      # Rendered here, where no_log does not hide the error.
+      - __trtllmd_config_text | length > 0
+    fail_msg: Set either trtllmd_wheel or trtllmd_git_url.
+    quiet: true
+
+- name: Prepare the host
+  ansible.builtin.import_tasks: host.yml
+
+- name: Change the code and the config
+  block:
+    - name: Install the code
+      ansible.builtin.import_tasks: code.yml
+
+    - name: Write the config
+      ansible.builtin.import_tasks: config.yml
+
+    - name: Put both into effect
+      ansible.builtin.import_tasks: service.yml
+  rescue:
+    - name: Go back to what ran before
+      ansible.builtin.import_tasks: undo.yml
+
+- name: Wait until the slots are ready
+  ansible.builtin.command:
+    argv: "{{ __trtllmd_ctl + ['wait', '--all', '--timeout', trtllmd_wait_timeout | string] }}"
+  changed_when: false
+  when: trtllmd_wait | bool

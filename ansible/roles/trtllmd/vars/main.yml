@@ -1,0 +1,22 @@
+---
+__trtllmd_prefix: /opt/trtllmd
+__trtllmd_venv: "{{ __trtllmd_prefix }}/venv"
+# By its full path: sudo's PATH may lack /usr/local/bin.
+__trtllmd_ctl: ["{{ __trtllmd_venv }}/bin/trtllmctl", --socket=/run/trtllmd/control.sock]
+__trtllmd_config: /etc/trtllmd/trtllmd.toml
+__trtllmd_config_text: >-
+  {{ {'node': trtllmd_node, 'defaults': trtllmd_defaults, 'slots': trtllmd_slots} | trtllmd_toml }}
+
+__trtllmd_source_id: "{{ __trtllmd_wheel.checksum | default(__trtllmd_git.after) | default('unknown') }}"
+__trtllmd_source_is_secret: "{{ ([trtllmd_git_url] + trtllmd_pip_args) | join(' ') is search('://[^/ ]*@') }}"
+
+# What decides the files, GPUs and stored assignments that the service sees.
+# Not RuntimeDirectory=, which would remove the running daemon's folder when the check ends.
+__trtllmd_view:
+  - User=trtllmd
+  - PrivateTmp=yes
+  - ProtectHome=read-only
+  - Environment=RUNTIME_DIRECTORY=/run/trtllmd STATE_DIRECTORY=/var/lib/trtllmd LOGS_DIRECTORY=/var/log/trtllmd
+__trtllmd_view_keys: (Environment(File)?|SupplementaryGroups|Bind(ReadOnly)?Paths|PrivateTmp|ProtectHome)=
+
+__trtllmd_was_running: "{{ __trtllmd_unit.stdout is search('ActiveState=(active|reloading)') }}"

@@ -1,0 +1,215 @@
+"""The role, through the example playbook and a real ansible-playbook. Tests share one host."""
+
+import json
+import re
+from os.path import dirname
+
+import pytest
+import tomli
+
+from tests.system.box import CONFIG
+from trtllmd import __version__
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
+
+SECRET, VAULTED = "hf_0pen5esame0pen5esame", "v4ulted-v4ulted"
+STRINGS = {
+    "NUMBER": "007",
+    "TRUTH": "true",
+    "DATE": "2026-01-01",
+    "LIST": "[1, 2]",
+    "JSON": '{"a": null}',
+    "EMPTY": "",
+    "ESCAPES": "\"\"\" ''' \\n \\ \t\x7f é 🙂 # $HOME %n",
+    "LINES": 'x"\n[slots.injected]\nruntime = "command"\n',
+}
+IDLE = {"runtime": "command", "command": ["sleep", "infinity"], "gpus": 0}
+SETTINGS = """
+[defaults]
+interpreter_python = /usr/bin/python3
+vault_password_file = /root/vault-password
+[connection]
+pipelining = true
+"""
+
+
+class Fleet:
+    def __init__(self, box):
+        self.box = box
+        box.write("/etc/ansible/ansible.cfg", SETTINGS)
+        box.write("/root/vault-password", "password")
+        vault = box.run("/opt/ansible/bin/ansible-vault", "encrypt_string", "-n", "vault", VAULTED)
+        box.write("/root/vault.yml", vault[vault.index("vault:") :])
+        box.run("sh", "-ec", "cp -r /src /root/work; useradd alice")
+        env = {**STRINGS, "HF_TOKEN": SECRET, "API_KEY": "{{ vault }}"}
+        self.variables = {
+            "trtllmd_wheel": box.build_wheel("/root/work", "/root/dist"),
+            "trtllmd_node": box.node | {"mpirun": None},  # found only on the service's PATH
+            "trtllmd_unit_settings": [f"Environment=PATH={dirname(box.node['mpirun'])}:/usr/bin"],
+            "trtllmd_defaults": {"health": {"timeout": "30s"}, "memory_max": None},
+            "trtllmd_slots": {"t": box.triton, "idle": IDLE | {"env": env}},
+            "trtllmd_operators": ["alice"],
+        }
+
+    def play(self, *flags, hosts=("one",), slots=None, **changes):
+        """Every name in `hosts` is the box. Root's umask is the strictest."""
+        variables = self.variables | changes
+        variables["trtllmd_slots"] = variables["trtllmd_slots"] | (slots or {})
+        inventory = {"gpu_nodes": {"hosts": dict.fromkeys(hosts), "vars": variables}}
+        self.box.write("/root/fleet.json", json.dumps(inventory))
+        playbook = ["/opt/ansible/bin/ansible-playbook", "/src/ansible/site.yml", "--diff", "-vvv"]
+        options = ["-c", "local", "-i", "/root/fleet.json", "-e", "@/root/vault.yml", *flags]
+        run = self.box.attempt("sh", "-c", 'umask 077; exec "$@"', "sh", *playbook, *options)
+        print(re.sub(r"(?m)^(<\w+> |Using module|Pipelining|task path).*\n", "", run.stdout))
+        assert SECRET not in run.stdout and VAULTED not in run.stdout
+        return run
+
+    def converge(self, *flags, **changes):
+        """Returns how many tasks changed something."""
+        run = self.play(*flags, **changes)
+        assert run.returncode == 0
+        return int(re.search(r"ok=\d+ +changed=(\d+)", run.stdout)[1])
+
+    def adopt(self, **changes):
+        self.variables |= changes
+        return self.converge()
+
+    def servers(self):
+        """Changes if any server, or the unit, is restarted."""
+        return self.box.serving("t"), self.box.slot("idle")["pid"], self.box.unit("InvocationID")
+
+    def set_version(self, version):
+        edit = f's/^__version__ = .*/__version__ = "{version}"/'
+        self.box.run("sed", "-i", edit, "/root/work/trtllmd/__init__.py")
+
+    def build(self, version, wheel_version):
+        """A wheel whose code reports `version`, whatever the number in its name."""
+        self.set_version(version)
+        fixed = f's/^dynamic = .*/version = "{wheel_version}"/; /^version = {{ attr/d'
+        self.box.run("sh", "-ec", f"sed '{fixed}' /src/pyproject.toml >/root/work/pyproject.toml")
+        return self.box.build_wheel("/root/work", "/root/dist")
+
+    def commit(self, version):
+        self.set_version(version)
+        git = "git -C /root/work -c user.name=Test -c user.email=test@localhost"
+        self.box.run("rm", "-rf", "/root/work/build")
+        self.box.run("sh", "-ec", f"{git} init; {git} add .; {git} commit -m {version}")
+
+    def running_version(self):
+        return self.box.status()["daemon"]["version"]
+
+
+@pytest.fixture(scope="module")
+def fresh(box):
+    return Fleet(box)
+
+
+@pytest.fixture
+def fleet(fresh):
+    if not fresh.box.exists("/run/trtllmd"):
+        assert fresh.converge() > 0
+        assert {slot["state"] for slot in fresh.box.status()["slots"]} == {"ready"}
+    return fresh
+
+
+def test_ansible_lint_is_clean(box):
+    lint = "cp -rL /src/ansible /root/lint; cd /root/lint; PATH=/opt/ansible/bin:$PATH"
+    box.run("sh", "-ec", f"{lint}; ansible-lint --offline --strict --profile production")
+
+
+def test_check_mode_works_on_a_fresh_host_and_touches_nothing(fresh):
+    assert fresh.converge("--check") > 0
+    listing = "find /etc /opt/trtllmd /usr/local /var/lib -path '*trtllm*' 2>/dev/null"
+    assert fresh.box.attempt("sh", "-c", f"{listing}; getent passwd trtllmd").stdout == ""
+
+
+def test_an_install_serves_and_keeps_every_string_as_it_was(fleet):
+    box = fleet.box
+    box.serving("t")
+    assert box.unit("UnitFileState") == "enabled"
+    box.run("cmp", "/src/systemd/trtllmd.service", box.unit("FragmentPath"))
+    box.run("runuser", "-u", "alice", "trtllmctl", "status")
+    assert box.run("stat", "--format=%U %G %a", CONFIG) == "root trtllmd 640"
+    env = tomli.loads(box.run("cat", CONFIG))["slots"]["idle"]["env"]
+    assert env == {**STRINGS, "HF_TOKEN": SECRET, "API_KEY": VAULTED}
+    assert SECRET not in box.run("journalctl")
+
+
+def test_a_second_run_changes_nothing(fleet):
+    before = fleet.servers(), fleet.box.status()["daemon"]["pid"]
+    assert fleet.converge() == fleet.converge("--check") == 0
+    assert (fleet.servers(), fleet.box.status()["daemon"]["pid"]) == before
+
+
+def test_a_bad_variable_leaves_the_old_config_and_stops_the_roll(fleet):
+    before = fleet.servers(), fleet.box.run("sh", "-c", "cat /etc/trtllmd/*")
+    # The message can count these out only if the check reads the service's own state.
+    fleet.box.run("sh", "-ec", "for gpu in 4 5 6 7; do trtllmctl cordon $gpu; done")
+    run = fleet.play(hosts=("one", "two"), slots={"extra": IDLE | {"gpus": 7}})
+    fleet.box.run("sh", "-ec", "for gpu in 4 5 6 7; do trtllmctl uncordon $gpu; done")
+    assert run.returncode != 0
+    assert re.search(r"trtllmd.toml.new:\d+: slots.extra.gpus: .*(only 2|cordon)", run.stdout)
+    assert "[two]" not in run.stdout
+    assert (fleet.servers(), fleet.box.run("sh", "-c", "cat /etc/trtllmd/*")) == before
+
+
+def test_a_config_that_fails_only_when_it_runs_is_taken_back(fleet):
+    before = fleet.servers(), fleet.box.run("cat", CONFIG)
+    broken = IDLE | {"command": ["sh", "-c", "echo out of luck; exit 3"], "health": {"path": "/"}}
+    run = fleet.play(slots={"broken": broken})
+    assert run.returncode != 0 and "out of luck" in run.stdout
+    assert (fleet.servers(), fleet.box.run("cat", CONFIG)) == before
+    assert [slot["name"] for slot in fleet.box.status()["slots"]] == ["t", "idle"]
+
+
+def test_a_new_version_and_a_new_slot_restart_no_server(fleet):
+    before = fleet.servers()
+    assert fleet.running_version() == __version__
+    fleet.box.write("/etc/trtllmd/extra.env", "NEAR=the config")
+    fleet.adopt(
+        trtllmd_wheel=fleet.build("99.0", "99.0"),
+        trtllmd_slots=fleet.variables["trtllmd_slots"] | {"new": IDLE | {"env_file": "extra.env"}},
+    )
+    assert (fleet.running_version(), fleet.servers()) == ("99.0", before)
+    assert fleet.box.slot("new")["state"] == "ready"
+
+    fleet.adopt(trtllmd_wheel=fleet.build("99.0+rebuilt", "99.0"))
+    assert (fleet.running_version(), fleet.servers()) == ("99.0+rebuilt", before)
+
+
+def test_code_that_cannot_run_is_taken_back(fleet):
+    before = fleet.running_version(), fleet.servers()
+    module = "/root/work/trtllmd/process/shim.py"
+    fleet.box.write(module, "raise SystemExit('a broken build')")
+    wheel = fleet.build("99.1", "99.1")
+    fleet.box.run("cp", "/src/trtllmd/process/shim.py", module)
+    run = fleet.play(trtllmd_wheel=wheel)
+    assert run.returncode != 0 and "a broken build" in run.stdout
+    assert (fleet.running_version(), fleet.servers()) == before
+    assert fleet.box.run("trtllmctl", "--version") == f"trtllmctl {before[0]}"
+
+
+def test_a_new_git_revision_restarts_no_server(fleet):
+    before = fleet.servers()
+    fleet.build("99.2", "99.0")
+    fleet.commit("99.2")
+    # A password in a URL. pip is told to use no index, so it does not go there.
+    index = ["--no-index", f"--index-url=http://user:{SECRET}@127.0.0.1:1/"]
+    fleet.adopt(trtllmd_wheel="", trtllmd_git_url="file:///root/work", trtllmd_pip_args=index)
+    assert fleet.running_version() == "99.2"
+    fleet.commit("99.3")
+    assert fleet.converge() > 0
+    assert (fleet.running_version(), fleet.servers()) == ("99.3", before)
+    assert fleet.converge() == 0
+
+
+def test_an_uninstall_keeps_the_data_and_a_purge_keeps_nothing(fleet):
+    box = fleet.box
+    fleet.converge(trtllmd_state="absent")
+    assert box.processes() == [] and box.unit("LoadState") == "not-found"
+    assert box.exists(CONFIG) and box.exists("/var/log/trtllmd/t")
+
+    fleet.converge(trtllmd_state="absent", trtllmd_purge=True)
+    assert box.run("find", "/etc", "/opt", "/usr", "/var", "/run", "-name", "trtllm*") == ""
+    assert box.attempt("grep", "trtllmd", "/etc/passwd", "/etc/group").stdout == ""
+    assert fleet.converge(trtllmd_state="absent", trtllmd_purge=True) == 0

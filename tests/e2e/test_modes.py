@@ -36,7 +36,7 @@ def restart_by(node, number, pid):
 
 def stop_in_order(node):
     assert node.stop() == 0
-    assert "All models are stopped" in node.log("a")
+    assert "Found 0 live models" in node.log("a")
     assert "did not stop within" not in node.output()
     assert (node.processes(), node.shm_files()) == ([], [])
 

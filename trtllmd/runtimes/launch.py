@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from trtllmd.common.net import reach
 from trtllmd.config.settings import InferenceSettings, SlotSettings
 from trtllmd.plan.assignment import Assignment
 from trtllmd.plan.names import rank_prefix
@@ -11,8 +12,6 @@ from trtllmd.runtimes.containers import container_client
 from trtllmd.runtimes.environment import isolation
 from trtllmd.runtimes.placeholders import PER_RANK, fill, fill_all, mentioned, slot_values
 from trtllmd.runtimes.spec import InferenceProbe, LaunchSpec, Probes, Progress
-
-_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def launch_spec(
@@ -94,7 +93,7 @@ def _probes(slot: SlotSettings, assignment: Assignment, server: Server) -> Probe
     # Triton is "not ready" while a client loads a model, which is no reason to restart it.
     own_route = health.path not in (None, server.ready_path)
     return Probes(
-        host=_LOOPBACK.get(slot.address, slot.address),
+        host=reach(slot.address),
         port=assignment.ports.get("http", 0),
         ready_path=health.path or server.ready_path,
         live_path=health.path if own_route else server.live_path,

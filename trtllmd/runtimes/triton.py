@@ -150,7 +150,8 @@ class Triton(Runtime):
             inference=self._one_token_probe(),
             progress=progress,
             counters_port="metrics",
-            drained_marker="All models are stopped",
+            # Not "All models are stopped": Triton logs that while gRPC requests still execute.
+            drained_marker="Found 0 live models",
             spawns=shape.spawns,
             leaves_job=shape.mode == "llmapi" and shape.ranks == 1,
             env=env,

@@ -1,6 +1,7 @@
 """What the demo needs, and what it says when that is missing."""
 
 import sys
+import sysconfig
 from importlib import metadata
 
 import pytest
@@ -35,13 +36,19 @@ def test_a_python_too_new_for_the_stubs_is_told_which_to_use(monkeypatch, tmp_pa
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
     monkeypatch.setattr(triton, "_PYTHON", "3.99")
     with pytest.raises(triton.DemoError, match=r"PYTHON=python3\.13"):
-        triton.slot_settings(tmp_path, find_mpi(5))
+        triton.slot_settings(tmp_path / "demo", find_mpi(5))
 
 
 def test_triton_cannot_change_the_installed_stub_through_a_link(tmp_path):
     triton.slot_settings(tmp_path, find_mpi(5))
     stub = tmp_path / "backends" / "python" / "triton_python_backend_stub"
     assert (stub.is_symlink(), stub.stat().st_nlink) == (False, 1)
+
+
+def test_the_libraries_beside_libpython_stay_off_the_loaders_path(monkeypatch, tmp_path):
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    env = triton.slot_settings(tmp_path, find_mpi(5))["env"]
+    assert sysconfig.get_config_var("LIBDIR") not in env["LD_LIBRARY_PATH"].split(":")
 
 
 def test_no_rank_could_give_the_answer_alone():

@@ -48,8 +48,9 @@ def slot_settings(folder: Path, mpi: Mpi) -> dict[str, Any]:
     server = packages / "pytriton" / "tritonserver"
     # The stub ignores PYTHONPATH: it takes the environment of the first `python3` on PATH.
     path = [os.path.dirname(sys.executable), *os.get_exec_path()]
+    _link_libpython(folder / "lib")
     # From the new backend folder, $ORIGIN no longer leads to the wheel's libraries.
-    libraries = [*_libpython_folders(), str(packages / "nvidia_pytriton.libs")]
+    libraries = [str(folder / "lib"), str(packages / "nvidia_pytriton.libs")]
     if inherited := os.environ.get("LD_LIBRARY_PATH"):
         libraries.append(inherited)
     _make_backend(server, folder / "backends" / "python")
@@ -88,12 +89,17 @@ def _distribution(name: str) -> metadata.Distribution:
         ) from None
 
 
-def _libpython_folders() -> list[str]:
-    """What the loader needs to find libpython. Without it Triton neither exits nor gets ready."""
+def _link_libpython(lib: Path) -> None:
+    """Without libpython on the loader's path, Triton neither exits nor gets ready.
+
+    Its own folder can't go there: a system libpmix beside it would displace Open MPI 5's.
+    """
+    lib.mkdir(parents=True)
     name = f"libpython{_PYTHON}.so.1.0"
     for folder in (sysconfig.get_config_var("LIBDIR"), os.path.join(sys.base_prefix, "lib")):
         if folder and os.path.exists(os.path.join(folder, name)):
-            return [folder]
+            (lib / name).symlink_to(os.path.join(folder, name))
+            return
     try:
         ctypes.CDLL(name)
     except OSError:
@@ -101,7 +107,6 @@ def _libpython_folders() -> list[str]:
             f"Triton's Python backend needs {name}, which this Python lacks. On Debian or Ubuntu, "
             f"run `apt install libpython{_PYTHON}`; or use a Python built with --enable-shared."
         ) from None
-    return []
 
 
 def _make_backend(server: Path, backend: Path) -> None:

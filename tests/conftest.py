@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+# gRPC's fork handlers can abort a child that the harness forks while a client is busy.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.daemon import Node  # noqa: E402

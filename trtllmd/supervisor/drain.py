@@ -12,7 +12,7 @@ import time
 from trtllmd.common.tasks import first, in_thread
 from trtllmd.diagnose.sockets import listener_among, open_connections
 from trtllmd.logs.lines import squeezed
-from trtllmd.logs.reader import end_of, read_from
+from trtllmd.logs.reader import Position, end_of, read_from
 from trtllmd.process import procfs
 from trtllmd.process.group import exited
 from trtllmd.supervisor.launch import Launch
@@ -28,29 +28,31 @@ async def drain(launch: Launch, not_before: float) -> None:
         return
     await launch.find_ranks()
     listener = await in_thread(_listener, launch)
-    leader = launch.record.signalled or listener or launch.record.ranks.get(0, launch.group.child)
+    around = launch.record.ranks.get(0, launch.group.child)
+    leader = launch.record.signalled or listener or around
     workers = [identity for rank, identity in launch.record.ranks.items() if rank != 0]
+    blocked = [worker for worker in workers if not _has_handler(worker)]
+    log_start = end_of(launch.log_dir, launch.record.number)
+    if launch.record.signalled is None:  # some servers take a second signal as "hurry"
+        for process in await in_thread(launch.group.members):
+            if process.state == "T":
+                procfs.send(process.pid, process.start, signal.SIGCONT)
+        procfs.send(*leader, signal.SIGTERM)
+        launch.note(signalled=leader)
+
+    # Rank 0 may not exit before its workers do, as MPI_Finalize waits for them. So any of these
+    # signs that it has finished its requests will do.
     signs = [exited(*leader)]
     if workers and launch.spec.drained_marker:
-        signs.append(_logged(launch, launch.spec.drained_marker))
+        signs.append(_logged(launch, log_start, launch.spec.drained_marker))
+    if blocked and launch.spec.drained_marker and launch.record.ready:
+        signs.append(_released(blocked))
     if workers and listener:
         signs.append(_deserted(launch))
-    waiting = asyncio.ensure_future(first(*signs))
-    try:
-        await asyncio.sleep(0)
-        if launch.record.signalled is None:  # some servers take a second signal as "hurry"
-            for process in await in_thread(launch.group.members):
-                if process.state == "T":
-                    procfs.send(process.pid, process.start, signal.SIGCONT)
-            procfs.send(*leader, signal.SIGTERM)
-            launch.note(signalled=leader)
-        await waiting
-    finally:
-        waiting.cancel()
+    await first(*signs)
     await asyncio.gather(*(_dismiss(worker, leader) for worker in workers))
     await exited(*leader)
     # What is left is a script around the server. mpirun ends by itself, after its ranks.
-    around = launch.record.ranks.get(0, launch.group.child)
     if await first(exited(*around), timeout=_GRACE / 4) is None:
         procfs.send(*around, signal.SIGTERM)
 
@@ -62,9 +64,19 @@ def _listener(launch: Launch) -> Identity | None:
     return None if pid is None else (pid, members[pid])
 
 
-async def _logged(launch: Launch, marker: str) -> None:
-    """Rank 0 may not exit before its workers do: MPI_Finalize waits for them."""
-    position, seen = end_of(launch.log_dir, launch.record.number), b""
+def _has_handler(worker: Identity) -> bool:
+    return procfs.catches(worker[0], signal.SIGTERM)
+
+
+async def _released(blocked: list[Identity]) -> None:
+    """Triton sets up its handlers after model load, which a blocked worker leaves only when
+    rank 0 unloads the model."""
+    while not all(map(_has_handler, blocked)):
+        await asyncio.sleep(_POLL)
+
+
+async def _logged(launch: Launch, position: Position, marker: str) -> None:
+    seen = b""
     while squeezed(marker.encode()) not in squeezed(seen):
         data, position = read_from(launch.log_dir, position, 2**16)
         seen = seen[-1024:] + data
@@ -86,7 +98,7 @@ async def _dismiss(worker: Identity, leader: Identity) -> None:
     """A worker that rank 0 has just released gets a moment to set up its handler."""
     until = time.monotonic() + _GRACE
     while time.monotonic() < until and procfs.running(*worker) and procfs.running(*leader):
-        if procfs.catches(worker[0], signal.SIGTERM):
+        if _has_handler(worker):
             break
         await asyncio.sleep(_POLL)
     procfs.send(*worker, signal.SIGTERM)

@@ -310,8 +310,8 @@ class Node:
             faults.append(f"leaked {SHM_DIR}/{name}")
             path = Path(SHM_DIR, name)
             shutil.rmtree(path) if path.is_dir() else path.unlink()
-        if _TRACEBACK.search(self.output()):
-            faults.append("the daemon's output holds a traceback")
+        if found := _TRACEBACK.search(output := self.output()):
+            faults.append(f"the daemon logged: {output[max(found.start() - 300, 0) :][:4000]}")
         self._print_evidence()
         self.ports.release()
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -28,9 +28,10 @@ from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.process.cgroup import Delegation
 from trtllmd.process.keeper import HANDLED, Charge
 from trtllmd.process.lifeline import Lifeline
-from trtllmd.supervisor import startup
+from trtllmd.supervisor import startup, store
 from trtllmd.supervisor.fleet import Refused
 from trtllmd.supervisor.node import Node
+from trtllmd.supervisor.records import InForce
 from trtllmd.supervisor.site import Site
 
 _OPEN_FILES = 65536
@@ -65,6 +66,8 @@ class Daemon:
     async def run(self, start: startup.Start) -> None:
         settings = start.in_force.node
         site = self._site = Site(settings, start.in_force.run, load_signatures(()))
+        if start.from_disk:  # a damaged one was passed over; only now is it ours to set aside
+            store.load(store.in_force_path(settings.runtime_dir), InForce, site.warn)
         node = self._node = Node(site, start.in_force, self._charge.config)
         self._routes = Routes(node, Views(node, self._facts), self._upgrade)
         self._leave = asyncio.Event()

@@ -86,7 +86,7 @@ class Keeper:
             self._charge.respawns += 1
             how = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
             _say(f"the daemon {how}; starting another, which adopts the servers")
-            self._pause(min(0.05 * (2 ** min(futile, 10) - 2), _LONGEST_BACKOFF))
+            self._pause(min(0.1 * (futile - 1), _LONGEST_BACKOFF))
 
     def _run_daemon(self) -> int:
         """Returns how it ended, as subprocess would."""

@@ -57,10 +57,12 @@ class SlotHistory:
     def loaded(self, seconds: float) -> None:
         self._update(last_load_seconds=seconds)
 
-    def record(self, before: Life, after: Life, failure: Failure | None, keep_wish: bool) -> None:
+    def record(
+        self, before: Life, after: Life, failure: Failure | None, policy: str, *, keep_wish: bool
+    ) -> None:
         events = self._site.events
         if failure:
-            failure = failure.model_copy(update={"action": _action(before, after)})
+            failure = failure.model_copy(update={"action": _action(before, after, policy)})
             # A daemon that died just after recording this launch's end may have recorded it too.
             earlier = [old for old in self.stored.failures if old.launch != failure.launch]
             self._update(failures=(failure, *earlier)[:_FAILURES_KEPT])
@@ -137,7 +139,7 @@ def _gist(reason: str) -> str:
     return "".join(letter for letter in reason if not letter.isdigit())
 
 
-def _action(before: Life, after: Life) -> str:
+def _action(before: Life, after: Life, policy: str) -> str:
     if before.asked is not None:
         return "an operator's command took over"
     if after.phase is Phase.BACKOFF:
@@ -146,4 +148,6 @@ def _action(before: Life, after: Life) -> str:
         return "restarting as soon as its preconditions hold"
     if after.failures > before.failures:
         return f"gave up after {plural(after.failures, 'failure')} in a row"
-    return "not restarting: the cause is hopeless, or restart.policy forbids it"
+    if policy == "never":
+        return 'not restarting: restart.policy is "never"'
+    return "not restarting: another try would fail the same way"

@@ -116,9 +116,8 @@ class Node:
         leaving = users if drain else []
         for runner in leaving:
             runner.feed(machine.RestartAsked(f"{label(gpu)} is being drained"))
-        results, _ = await asyncio.gather(
-            asyncio.gather(*map(_leave_gpu, leaving)), self.site.flush()
-        )
+        moves = asyncio.gather(*map(_leave_gpu, leaving))
+        results, _, _ = await asyncio.gather(moves, self.site.flush(), self.gpus.released())
         return message, results
 
     async def uncordon(self, gpu: AssignedGpu, uid: int | None) -> str:

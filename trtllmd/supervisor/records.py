@@ -109,6 +109,7 @@ class LaunchRecord(Stored):
     stays_down: bool = False
     signalled: tuple[int, int] | None = None  # the process that was told to drain
     condemned: Failure | None = None
+    trusted_probes: tuple[str, ...] | None = None  # digests of the probes whose errors count
 
 
 class Journal(Record):

@@ -103,7 +103,8 @@ class Runner:
         self.life = after
         if self.launch:
             self._note_ending(self.launch, before, action)
-        self.history.record(before, after, failure, keep_wish=not self.leaving)
+        policy = self.blueprint.settings.restart.policy
+        self.history.record(before, after, failure, policy, keep_wish=not self.leaving)
         self._perform(action)
         self._set_timer()
         self.changed.fire()

@@ -36,6 +36,7 @@ class Start:
     in_force: InForce
     # The groups of an earlier run were found, so the config on disk comes in as a reload.
     reload: bool = False
+    from_disk: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -124,7 +125,7 @@ def _from_disk(path: str, known: Inventory | None = None) -> Start:
         inventory=inventory,
         blueprints=layout.blueprints,
     )
-    return Start(in_force, notes=list(dict.fromkeys(map(str, layout.problems))))
+    return Start(in_force, from_disk=True, notes=list(dict.fromkeys(map(str, layout.problems))))
 
 
 def _read_in_force(runtime_dir: str) -> InForce | None:

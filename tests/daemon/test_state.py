@@ -1,0 +1,114 @@
+"""What the daemon stores: it outlasts a restart, survives damage, and opens in later releases."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support import server
+from tests.support.exclusive import guarded, overlaps
+from trtllmd.supervisor import records, store
+from trtllmd.supervisor.events import read_events
+
+# Written by format 1, in the middle of a rollout. Never edit these: add a folder for a new format.
+FORMAT_1 = Path(__file__).parents[1] / "data" / "state-1"
+KINDS = {
+    "state/node.json": records.NodeState,
+    "state/slots/web-1.json": records.History,
+    "run/launches/in-force.json": records.InForce,
+    "run/launches/web-1.launch.json": records.LaunchRecord,
+    "run/launches/triton.launch.json": records.LaunchRecord,
+}
+
+
+def holds(new, old):
+    """Whether all of `old` is in `new`, which may have gained fields."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("file", KINDS)
+def test_format_1_opens_whole(file):
+    record = store.load(FORMAT_1 / file, KINDS[file])
+    assert holds(record.model_dump(mode="json"), json.loads((FORMAT_1 / file).read_text()))
+
+
+def test_a_daemon_starts_on_the_state_of_format_1(node):
+    shutil.copytree(FORMAT_1 / "state", node.state_dir)
+    events = list(read_events(FORMAT_1 / "state/events.jsonl"))
+    assert len(events) == len((FORMAT_1 / "state/events.jsonl").read_text().splitlines()) - 1
+    slots = node.run({"web": server.slot(replicas=2), "parked": server.slot()})
+    assert [slot["gpus"][0]["index"] for slot in slots.values()] == [3, 4, 2]
+    assert (slots["web-1"]["restarts"], slots["web-1"]["last_failure"]["signal"]) == (1, 9)
+    assert slots["parked"]["state"] == "stopped"
+    assert node.api("GET", "/v1/gpus").json["gpus"][7]["reason"] == "a noisy fan"
+    assert node.events()[0]["message"] == events[0].message
+    assert node.status()["daemon"]["warnings"] == []
+
+
+def test_a_restart_keeps_an_operators_stop_and_the_history_and_retries_what_failed(node):
+    broken = node.folder / "broken"
+    broken.touch()
+    flaky = server.slot("--exit=5", f"--exit-if={broken}", restart={"max_failures": 1})
+    node.start({"flaky": flaky, "parked": server.slot()})
+    node.ctl("stop", "parked")
+    node.wait_state("flaky", "failed")
+    assert node.stop() == 0
+    broken.unlink()
+    shutil.rmtree(node.runtime_dir)  # as a reboot does
+    slots = node.run()
+    assert [slot["state"] for slot in slots.values()] == ["ready", "stopped"]
+    assert (slots["flaky"]["launch"], slots["flaky"]["last_failure"]["exit_code"]) == (2, 5)
+
+
+def test_records_of_an_earlier_boot_are_not_believed(node):
+    old = node.run({"a": server.slot()})["a"]
+    saved = shutil.copytree(node.runtime_dir / "launches", node.folder / "saved")
+    assert node.stop() == 0
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    for file in saved.iterdir():
+        (node.runtime_dir / "launches" / file.name).write_text(file.read_text().replace(boot, "x"))
+    new = node.run({"a": server.slot("--version=2")})["a"]
+    assert (new["last_failure"], new["launch"]) == (None, old["launch"] + 1)
+    assert node.ask("a", "/info").json["version"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("state/node.json", ""),
+        ("state/slots/a.json", '{"format": 1, "launches": "many"}'),
+        ("run/launches/a.launch.json", '{"format": 1, "gro'),
+        ("run/launches/in-force.json", "[]"),
+    ],
+)
+def test_a_damaged_file_is_set_aside_and_costs_no_server(node, file, content):
+    old = node.run({"a": guarded(server.slot(), node.folder)})["a"]
+    daemon, path = node.daemon_pid, node.folder / file
+    os.kill(daemon, signal.SIGSTOP)
+    path.write_text(content)
+    os.kill(daemon, signal.SIGKILL)
+    warnings = node.wait_daemon(daemon)["daemon"]["warnings"]
+    assert any(f"{path} was damaged" in warning for warning in warnings)
+    assert [kept.read_text() for kept in path.parent.glob(f"{path.name}.damaged-*")] == [content]
+    assert node.wait_state("a", "ready")["pid"] == old["pid"]
+    assert node.ctl("restart", "a").returncode == 0
+    assert overlaps(node.folder) == ""
+
+
+@pytest.mark.parametrize("file", ["node.json", "slots/a.json", "events.jsonl"])
+def test_newer_state_is_refused_and_left_alone(node, file):
+    node.write({"a": server.slot()})
+    path = node.state_dir / file
+    path.parent.mkdir(parents=True)
+    path.write_text('{"format": 2}\n')
+    refused = node.trtllmd("run")
+    assert refused.returncode == 2
+    assert f"{path}: a newer trtllmd wrote this file" in refused.stderr
+    assert path.read_text() == '{"format": 2}\n'

@@ -1,0 +1,43 @@
+"""Steady requests from a thread, for as long as a `with` block lasts."""
+
+import threading
+
+from tests.support.waiting import until
+
+_MOST_REQUESTS = 100_000
+
+
+class Load:
+    """Leaving the block fails the test if any request did."""
+
+    def __init__(self, request):
+        self._request = request
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+        self.count, self.errors = 0, []
+
+    def __enter__(self):
+        self._thread.start()
+        self._await_more()
+        return self
+
+    def __exit__(self, kind, *_):
+        try:
+            if kind is None:
+                self._await_more()
+        finally:
+            self._done.set()
+            self._thread.join()
+        assert not self.errors
+
+    def _await_more(self):
+        count = self.count
+        until(lambda: self.count > count + 1, "more requests")
+
+    def _run(self):
+        while not self._done.wait(0.01) and self.count < _MOST_REQUESTS:
+            try:
+                self._request()
+            except Exception as error:
+                self.errors.append(error)
+            self.count += 1

@@ -166,6 +166,19 @@ async def test_a_card_that_never_answered_is_not_kept_open(nvml):
 
 
 @on_the_loop
+async def test_a_survey_under_way_does_not_undo_the_loss_of_a_card(nvml):
+    async with Watched() as monitor:
+        await monitor.usage()
+        nvml.set(hang="nvmlSystemGetDriverVersion")  # its last call
+        asking = asyncio.create_task(monitor.inventory())
+        await eventually(lambda: nvml.handles(1) == 3, "the survey to reach the card")
+        nvml.xid(1, 79)
+        monitor.exclude([(await monitor.faults.get()).uuid])
+        nvml.hang(False)
+        assert (await asking).gpus[1].error == "it has fallen off the bus"
+
+
+@on_the_loop
 async def test_no_event_is_missed_while_the_watcher_is_replaced(nvml):
     async with Watched() as monitor:
         await monitor.usage()

@@ -206,3 +206,10 @@ def test_what_a_waiting_slot_will_need_is_not_given_away(gpus, fault):
 def test_turning_a_pin_on_a_missing_card_into_a_count_finds_another():
     result = plan(without(PAIRS, 2), slot("a", 1), after=plan(PAIRS, slot("a", (2,))))
     assert uuids(result) == {"a": [UUIDS[3]]}
+
+
+def test_a_refusal_counts_the_cordoned_cards_apart_from_the_owned_ones():
+    node = load("pcie-pairs")
+    cordoned = {gpu.uuid: "XID 48" for gpu in node.gpus[4:]}
+    refusal = refusals(plan(node, slot("a", (0, 1)), slot("b", 7), cordoned=cordoned))["b"]
+    assert "the node has 8, 4 cordoned or faulty, and other slots have the rest" in refusal

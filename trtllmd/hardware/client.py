@@ -120,9 +120,11 @@ class GpuMonitor:
             # A card may be in mid-reset, and a look at one that hangs can leave a process stuck.
             spared, self._suspects = self._excluded - self._suspects, set()
             skip = [card.index for card in self._cards if card.uuid in spared]
-            job = {"skip": skip, "count": len(self._cards)}
+            job, lost = {"skip": skip, "count": len(self._cards)}, set(self._lost)
             inventory = await _survey(self._open, job, self._start_deadline)
-            if inventory.error or spared <= self._excluded:  # else one was uncordoned meanwhile
+            # A card that failed or was uncordoned meanwhile makes the answer old.
+            failed = (self._lost - lost) | (self._suspects & self._excluded)
+            if inventory.error or (not failed and spared <= self._excluded):
                 break
         self._survey_error = inventory.error
         if inventory.error:

@@ -175,7 +175,9 @@ class _Placer:
     def _census(self) -> str:
         pool = self._pool
         reasons = Counter(
-            pool.withheld(pool.devices[uuid]) or ("in MIG mode" if card.mig else "")
+            pool.withheld(pool.devices[uuid])
+            or ("in MIG mode" if card.mig else "")
+            or ("cordoned or faulty" if pool.trouble(pool.devices[uuid]) else "")
             for uuid, card in pool.cards.items()
         )
         parts = [f"{count} {reason}" for reason, count in reasons.items() if reason]

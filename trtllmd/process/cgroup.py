@@ -59,6 +59,8 @@ class Delegation:
         if memory_max is not None and self.limits_memory:
             (folder / "memory.max").write_text(str(memory_max))
             _write(folder / "memory.swap.max", "0")
+            # Or the kernel kills one process, and the rest limp on.
+            _write(folder / "memory.oom.group", "1")
         return str(folder)
 
     def release(self) -> None:

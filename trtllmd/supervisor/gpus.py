@@ -40,6 +40,7 @@ class GpuWatch:
         self._wanted = Pulse()
         self._announced: dict[tuple[str | None, str], float] = {}
         self._users: dict[str, list[GpuUser]] = {}
+        self._last_usage: dict[str, GpuUsage] = {}
         self.usage: dict[str, GpuUsage] = {}
         self.configure(site.node)
 
@@ -89,6 +90,7 @@ class GpuWatch:
         self.usage = (await self._monitor.usage() if self._monitor and usable else None) or {}
         launches = self._fleet.launches()
         self._users = {uuid: identify(usage, launches) for uuid, usage in self.usage.items()}
+        self._recall_users(launches)
         for launch in launches:
             gpus = launch.assignment.gpus
             for uuid, users in self._users.items():
@@ -96,6 +98,14 @@ class GpuWatch:
                     launch.had_gpu_company |= any(u.visible and u.launch != launch for u in users)
                 elif any(u.launch is launch for u in users) and all(uuid != g.card for g in gpus):
                     self._report_stray(launch, uuid)
+
+    def _recall_users(self, launches: list[Launch]) -> None:
+        """While NVML says nothing of a card, a process that it saw there stays until it ends."""
+        self._last_usage |= self.usage
+        for gpu in Pool(self._fleet.inventory).devices.values():
+            last = self._last_usage.get(gpu.uuid)
+            if last and gpu.uuid not in self.usage and gpu.card not in self._site.state.cordons:
+                self._users[gpu.uuid] = [user for user in identify(last, launches) if user.visible]
 
     def strangers(self, uuid: str) -> list[str]:
         """Processes on this GPU that are provably of no slot that has it."""

@@ -1,0 +1,1 @@
+"""trtllmd beside other supervisors, on the same children in one run: `make bench`."""

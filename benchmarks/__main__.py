@@ -1,0 +1,33 @@
+import argparse
+import os
+import platform
+import sys
+
+from benchmarks import cost, recovery, scale
+
+MEASURES = {
+    "triton": recovery.triton,
+    "child": recovery.plain_child,
+    "ready": recovery.readiness,
+    "respawn": recovery.respawn,
+    "status": cost.status,
+    "logs": cost.logs,
+    "idle": cost.idle,
+    "scale": scale.slots,
+    "restarts": scale.restarts,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints medians.")
+parser.add_argument("names", nargs="*", help=f"of: {' '.join(MEASURES)} (default: all)")
+names = parser.parse_args().names or list(MEASURES)
+if unknown := set(names) - set(MEASURES):
+    parser.error(f"no such measure: {', '.join(unknown)}")
+
+print(f"{os.cpu_count()} CPUs, Python {platform.python_version()}, load {os.getloadavg()[0]:.1f}\n")
+print("| measure | trtllmd | against | ratio | target | |\n|---|---|---|---|---|---|")
+missed = 0
+for name in names:
+    for row in MEASURES[name]():
+        print(row, flush=True)
+        missed += row.met is False
+sys.exit(bool(missed))

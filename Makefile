@@ -48,7 +48,7 @@ test-extra: $(DEV) ## with large downloads
 	$(PYTEST) -m extra
 
 test-system: $(DEV) ## systemd and Ansible in a container; needs root
-	$(PYTEST) -m system
+	$(PYTEST) -m system tests/system -n 2 --dist loadfile
 
 chaos: $(DEV) ## 1,000 random faults; SEED=N picks them
 	TRTLLMD_CHAOS_FAULTS=1000 TRTLLMD_CHAOS_SEED=$(SEED) $(PYTEST) tests/chaos --timeout 0

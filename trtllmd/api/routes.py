@@ -7,8 +7,9 @@ from typing import Annotated, TypeVar
 from aiohttp import web
 from pydantic import Field, ValidationError
 
-from trtllmd.api import streams
+from trtllmd.api import metrics, streams
 from trtllmd.api.access import caller
+from trtllmd.api.bundle import bundle
 from trtllmd.api.views import Json, Views
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.record import Record
@@ -109,14 +110,10 @@ class Routes:
         return web.json_response({"state": state}, status=200 if ready else 503)
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        from trtllmd.api import metrics  # a node that nobody scrapes does not load it
-
         page = metrics.NodeMetrics(self._node, self._views).render()
         return web.Response(body=page, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _discovery(self, request: web.Request) -> web.Response:
-        from trtllmd.api import metrics
-
         return web.json_response(metrics.discovery(self._node, _asked_at(request)))
 
     async def _gpus(self, request: web.Request) -> web.Response:
@@ -124,8 +121,6 @@ class Routes:
         return web.json_response(self._views.gpus())
 
     async def _bundle(self, request: web.Request) -> web.Response:
-        from trtllmd.api.bundle import bundle
-
         archive = await bundle(self._node, self._views, self._asked(request))
         return web.Response(body=archive, content_type="application/gzip")
 

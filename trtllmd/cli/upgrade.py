@@ -27,7 +27,10 @@ def try_new_code(charge: Charge) -> str:
         raise Refused(f"the installed code can't be tried ({why}); nothing changed.") from None
     if trial.returncode != 0 or not trial.stdout.strip():
         said = trial.stderr.strip().splitlines() or [f"it exited with {trial.returncode}"]
-        raise Refused(f"the installed code failed its trial, so nothing changed: {said[-1]}")
+        raise Refused(
+            f"the installed code failed its trial, so nothing changed: {said[-1].rstrip('.')}. "
+            "Mend that, or install the working version again: a respawned daemon would run this one."
+        )
     return trial.stdout.split()[-1]
 
 

@@ -43,8 +43,7 @@ class SlotHistory:
         if standing and not standing.wanted:
             return Life(reason=standing.reason, since=now), None
         if standing or settings.autostart:
-            waiting = Life(Phase.BACKOFF, wanted=True, failures=failures)
-            return machine.step(waiting, machine.TimedOut(), settings, now)
+            return machine.launch(Life(since=now, wanted=True, failures=failures))
         return Life(reason="autostart is off", since=now), None
 
     def launched(self, number: int) -> None:

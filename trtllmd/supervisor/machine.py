@@ -79,6 +79,7 @@ class Life:
     failures: int = 0
     # Why the operator ended, or took over the end of, the present group.
     asked: str | None = None
+    finished: bool = False  # STOPPED because its command exited cleanly
     delay: float = 0.0  # in BACKOFF, and before the first signal in DRAINING
 
 
@@ -172,8 +173,9 @@ def _go(phase: Phase, action: Action | None = None) -> Handler:
     return lambda life, event, _: (replace(life, phase=phase, reason=event.reason), action)
 
 
-def _launch(life: Life) -> Step:
-    return replace(life, phase=Phase.CHECKING, reason=_CHECKING, asked=None), Action.LAUNCH
+def launch(life: Life) -> Step:
+    fresh = replace(life, phase=Phase.CHECKING, reason=_CHECKING, asked=None, finished=False)
+    return fresh, Action.LAUNCH
 
 
 def _rest(life: Life, phase: Phase, reason: str) -> Step:
@@ -181,11 +183,11 @@ def _rest(life: Life, phase: Phase, reason: str) -> Step:
 
 
 def _start(life: Life, event: Event, settings: SlotSettings) -> Step:
-    return _launch(replace(life, wanted=True, failures=0))
+    return launch(replace(life, wanted=True, failures=0))
 
 
 def _try_again(life: Life, event: Event, settings: SlotSettings) -> Step:
-    return _launch(life)
+    return launch(life)
 
 
 def _stop(life: Life, event: Event, settings: SlotSettings) -> Step:
@@ -221,16 +223,16 @@ def _drain_timed_out(life: Life, event: Event, settings: SlotSettings) -> Step:
 def _decide(life: Life, event: Cleared, settings: SlotSettings) -> Step:
     restart = settings.restart
     if life.asked is not None:
-        return _launch(life) if life.wanted else _rest(life, Phase.STOPPED, life.asked)
+        return launch(life) if life.wanted else _rest(life, Phase.STOPPED, life.asked)
     if event.clean and restart.policy != "always":
         reason = f'it exited with status 0, and restart.policy is "{restart.policy}"'
-        return _rest(replace(life, wanted=False, failures=0), Phase.STOPPED, reason)
+        return _rest(replace(life, wanted=False, failures=0, finished=True), Phase.STOPPED, reason)
     if restart.policy == "never" or event.retry is Retry.NEVER:
         return _rest(life, Phase.FAILED, event.reason)
     if event.well_for > 0 and event.well_for >= restart.stable_after:
-        return _launch(replace(life, failures=0))
+        return launch(replace(life, failures=0))
     if event.retry is Retry.FREE:
-        return _launch(life)
+        return launch(life)
     life = replace(life, failures=life.failures + 1)
     if life.failures >= restart.max_failures:
         return _rest(life, Phase.FAILED, event.reason)

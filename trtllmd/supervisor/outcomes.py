@@ -42,7 +42,7 @@ async def until_up(runner: Runner, *, prove: bool = False) -> Result:
         if life.phase is Phase.FAILED:
             return result(runner, False, failure=failure)
         if not life.wanted:  # a stop took over, or a one-off command has finished
-            return result(runner, life.asked is None and life.reason.startswith("it exited"))
+            return result(runner, life.finished)
         if life.phase is Phase.READY and _has_settled(runner, held, prove):
             return result(runner, True)
         stalled = life.phase is Phase.STUCK or (life.phase is Phase.WAITING and not runner.queued)

@@ -1,0 +1,57 @@
+"""The manual agrees with the code. tests/config checks the config reference and its examples."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.supervisor.diagram import PAGE, diagram
+from tests.support import server
+from trtllmd.api.routes import Routes
+from trtllmd.supervisor.machine import STATES
+from trtllmd.supervisor.records import Failure
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+API = (ROOT / "docs/api.md").read_text()
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text()))
+    assert listed == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_state_diagram_is_drawn_from_the_table():
+    assert diagram() in PAGE.read_text(), "run python -m tests.supervisor.diagram"
+
+
+def test_every_state_is_explained():
+    section = (ROOT / "docs/operations.md").read_text().split("## States")[1].split("##")[0]
+    assert set(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == set(STATES)
+
+
+def test_the_routes_are_the_documented_ones():
+    routes, served = Routes(None, None, None), set()
+    for route in (*routes.public(), *routes.private()):
+        stem, _, verbs = route.path.partition("{verb:")
+        served |= {f"{route.method} {stem}{verb}" for verb in verbs.rstrip("}").split("|")}
+    assert served == set(re.findall(r"`((?:GET|POST) [^`?]+)", API))
+
+
+def test_every_field_of_the_status_is_documented(node):
+    node.run({"a": server.slot()})
+    status, named = node.status(), set(re.findall(r'[`"](\w+)[`"]', API))
+    assert {*status["daemon"], *status["slots"][0], *Failure.model_fields} <= named

@@ -75,11 +75,15 @@ def test_explain_says_what_when_where_and_what_next_and_each_only_once():
     ]
 
 
-@pytest.mark.parametrize(("launch", "flags"), [(1, "--rank 2"), (2, "--previous --rank 2")])
-def test_advice_leads_to_the_log_of_the_launch_that_failed(launch, flags):
+@pytest.mark.parametrize(
+    ("launch", "way"),
+    [(1, "logs slot-1 --rank 2"), (2, "logs slot-1 --previous --rank 2"), (3, "000001-*.log")],
+)
+def test_advice_leads_to_the_log_of_the_launch_that_failed(launch, way):
     last = failure(advice="Run `trtllmctl logs slot-1 --rank 2`.")
-    screen = explain.render(explanation(slot(launch=launch, last_failure=last)), NOW)
-    assert f"Advice: Run `trtllmctl logs slot-1 {flags}`." in screen
+    assert way in "\n".join(
+        explain.render(explanation(slot(launch=launch, last_failure=last)), NOW)
+    )
 
 
 def test_the_hang_of_a_large_group_shows_some_evidence_of_each_sort():

@@ -1,6 +1,7 @@
 """Notices a dead rank or Python stub, behind a server that still says it is ready."""
 
 import asyncio
+import time
 
 from trtllmd.common.tasks import first, in_thread
 from trtllmd.process import procfs
@@ -18,6 +19,7 @@ _LOOK_AGAIN = 60.0  # for the stubs of models that were loaded since
 
 
 async def first_loss(launch: Launch) -> Failure:
+    began = time.monotonic()
     while True:
         await launch.find_ranks()
         ranks = list(launch.record.ranks.items())
@@ -25,9 +27,10 @@ async def first_loss(launch: Launch) -> Failure:
         # What a model's code forks has the stub's name too, and may exit when it likes.
         stubs = [process for process in named.values() if process.parent not in named]
         watched = [identity for _, identity in ranks] + [(p.pid, p.start) for p in stubs]
-        lost = await first(
-            asyncio.Future(), *(exited(*one) for one in watched), timeout=_LOOK_AGAIN
-        )
+        # Rank 0 can be ready before the last rank runs. One that hides is never found.
+        coming = not launch.ranks_known and time.monotonic() - began < _LOOK_AGAIN
+        exits = (exited(*one) for one in watched)
+        lost = await first(asyncio.Future(), *exits, timeout=1 if coming else _LOOK_AGAIN)
         if lost is None:
             continue
         if lost <= len(ranks):

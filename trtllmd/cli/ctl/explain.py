@@ -81,13 +81,20 @@ def _what_happened(failure: Json, now: float) -> list[str]:
 
 def _next_steps(answer: Json, failure: Json | None) -> list[str]:
     lines = wrap(failure["action"] or "", "Action: ", most=2) if failure else []
-    present, past = answer["advice"] or "", failure["advice"] or "" if failure else ""
-    slot = answer["slot"]
-    if failure and failure["launch"] < slot["launch"]:
-        logs = f"trtllmctl logs {slot['name']}"
-        past = past.replace(logs, f"{logs} --previous")
+    present, past = answer["advice"] or "", _advice(failure, answer["slot"]) if failure else ""
     lines += wrap("" if past in present else past, "Advice: ", most=3)
     return lines + wrap(present, "Next:   ", most=3)
+
+
+def _advice(failure: Json, slot: Json) -> str:
+    """It must not lead to the log of a later launch than the one that failed."""
+    advice, logs = failure["advice"] or "", f"trtllmctl logs {slot['name']}"
+    launches_since = slot["launch"] - failure["launch"]
+    if launches_since < 1 or logs not in advice:
+        return advice
+    if launches_since == 1:
+        return advice.replace(logs, f"{logs} --previous")
+    return f"Its log, if still kept, is {failure['launch']:06d}-*.log beside the one below."
 
 
 def _notice(notice: Json, now: float) -> list[str]:

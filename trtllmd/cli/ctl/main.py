@@ -1,6 +1,7 @@
 """The entry point: runs one command, and turns whatever goes wrong into a message and a code."""
 
 import io
+import json
 import os
 import sys
 from importlib import import_module
@@ -8,7 +9,7 @@ from importlib import import_module
 from trtllmd.cli.ctl.arguments import parse
 from trtllmd.cli.ctl.client import Client
 from trtllmd.cli.ctl.errors import FAILED, CommandError
-from trtllmd.cli.ctl.output import show, show_json
+from trtllmd.cli.ctl.output import show
 from trtllmd.common.text import printable
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
@@ -46,7 +47,8 @@ def _run(argv: list[str]) -> int:
     except CommandError as error:
         # Not args.json: the command line itself may be what is wrong.
         if "--json" in argv:
-            show_json({"error": str(error), "problems": error.problems, "exit_code": error.code})
+            report = {"error": str(error), "problems": error.problems, "exit_code": error.code}
+            show([json.dumps(report)])  # one line, as it may end a stream of them
         else:
             show(map(printable, [*error.problems, f"trtllmctl: {error}"]), sys.stderr)
         return error.code

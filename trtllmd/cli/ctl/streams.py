@@ -92,7 +92,12 @@ def _follow(client: Client, path: Callable[[], str]) -> Iterator[list[Json]]:
                 yield batch
         except CommandError as error:
             lost = lost or time.monotonic()
-            expected = heard and os.path.exists(client.path) and error.code == UNREACHABLE
-            if not expected or time.monotonic() - lost > _RESPAWN_PATIENCE:
+            if (
+                not heard
+                or error.code != UNREACHABLE
+                or time.monotonic() - lost > _RESPAWN_PATIENCE
+            ):
                 raise
+            if not os.path.exists(client.path):
+                raise CommandError(UNREACHABLE, "the daemon has stopped.") from None
         time.sleep(_RETRY)

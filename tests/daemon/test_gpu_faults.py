@@ -81,6 +81,14 @@ def test_a_slot_that_cannot_move_waits_and_explain_says_what_to_do(node, nvml, g
     assert (indices(after["a"]), after["b"]["pid"]) == ([0, 1], before["b"]["pid"])
 
 
+def test_a_slot_moves_even_if_the_fault_takes_nvml_down_with_it(node, nvml):
+    before = node.run({"a": server.slot(gpus=2), "b": server.slot(gpus=2)})
+    nvml.set(hang="nvmlInitWithFlags")
+    nvml.xid(0, 119)
+    assert indices(node.wait_state("a", "ready", before["a"]["pid"])) == [4, 5]
+    assert node.slot("b")["pid"] == before["b"]["pid"]
+
+
 def test_a_waiting_slot_takes_spares_that_a_reload_frees(node, nvml):
     node.run({"a": server.slot(gpus=2), "b": server.slot(gpus=[2, 3, 4, 5, 6, 7])})
     nvml.xid(0, 48)

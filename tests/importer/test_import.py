@@ -21,7 +21,7 @@ def imported(tmp_path):
 
     def imported(script):
         translation = translate(script, "start.sh")
-        (tmp_path / "out.toml").write_bytes(translation.toml.encode())
+        (tmp_path / "out.toml").write_bytes(f"[node]\n{translation.toml}".encode())
         config = load_config(str(tmp_path / "out.toml"))
         assert config.problems == []
         return list(config.slots.values()), "\n".join(map(str, translation.notes))

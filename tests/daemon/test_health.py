@@ -34,6 +34,12 @@ def test_a_slot_is_unhealthy_until_a_probe_passes_again(node):
     assert_undisturbed(node, slot)
 
 
+def test_a_start_on_the_wrong_health_route_says_so(node):
+    node.start({"a": server.slot(health={"path": "/helth"})})
+    hint = "/helth answers 404; is health.path right?"
+    assert node.wait_slot("a", lambda slot: slot["reason"] == hint, hint)["state"] == "starting"
+
+
 def test_a_hang_an_error_or_a_wrong_answer_behind_a_200_is_restarted(node):
     said = {"hang": "gave no answer in 1s", "fail": "answered 500", "wrong": "without the expected"}
     health = {"inference": IMPATIENT, "progress": server.PROGRESS, "timeout": "2s"}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from trtllmd.common.tasks import in_thread
 from trtllmd.diagnose.sockets import Holder, held_by_stranger
+from trtllmd.supervisor.judging import Outcome, judge_liveness
 from trtllmd.supervisor.launch import Launch
 from trtllmd.supervisor.probes import Prober
 
@@ -33,6 +34,8 @@ async def await_ready(launch: Launch, prober: Prober, explain: Callable[[str], N
                     await launch.find_ranks()
                     return launch.group.running
                 explain(f"port {probes.port} answers, but it is held by {stranger}")
+            elif judge_liveness(reply, trusted=True) is Outcome.REJECTED:
+                explain(f"{probes.ready_path} answers {reply.status}; is health.path right?")
             elif reply.status is not None:
                 explain(f"it is loading: {probes.ready_path} answers {reply.status}")
         # Prompt after a short load, and cheap during a long one.

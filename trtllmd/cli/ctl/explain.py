@@ -37,7 +37,7 @@ def render(answer: Json, now: float) -> list[str]:
     state = f"{slot['name']}: {slot['state']} for {_age(slot['since'], now)}"
     head = wrap(f"{state}, {plural(slot['restarts'], 'restart')}", "", most=2)
     if not failure or slot["reason"] != failure["cause"]:
-        head += wrap(situation(slot), most=2)
+        head += wrap(situation(slot), most=5)
     notable = [wrap(remark, hang="    ", most=2) for remark in remarks(slot)]
     notable += [_notice(notice, now) for notice in answer["notices"]]
     what = _what_happened(failure, now) if failure else []

@@ -29,7 +29,7 @@ def try_new_code(charge: Charge) -> str:
         said = trial.stderr.strip().splitlines() or [f"it exited with {trial.returncode}"]
         raise Refused(
             f"the installed code failed its trial, so nothing changed: {said[-1].rstrip('.')}. "
-            "Mend that, or install the working version again: a respawned daemon would run this one."
+            "Mend that, or install the working version again: a respawn would run this one."
         )
     return trial.stdout.split()[-1]
 

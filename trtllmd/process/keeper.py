@@ -121,8 +121,19 @@ class Keeper:
         with theirs:
             theirs.set_inheritable(True)
             argv = python_argv("trtllmd.cli.daemon", self._charge.dump(), str(theirs.fileno()))
-            # In its own session, so that one Ctrl-C reaches it once, through us.
-            return os.posix_spawn(argv[0], argv, os.environ, setsid=True, setsigmask=HANDLED)
+            # In its own session, so that one Ctrl-C reaches it once, through us. Not posix_spawn,
+            # which has no `setsid` in a Python built on an old glibc, as conda's is.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
+            try:
+                if (pid := os.fork()) == 0:
+                    try:
+                        os.setsid()
+                        os.execv(argv[0], argv)
+                    finally:
+                        os._exit(127)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            return pid
 
     def _listen(self, timeout: float) -> bool:
         """Handle signals and one line from the daemon. True if there was one."""

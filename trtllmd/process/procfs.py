@@ -1,12 +1,12 @@
 """Processes as /proc shows them. The shim imports this, so it imports next to nothing."""
 
+import ctypes
 import os
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import signal
-else:
-    import _signal as signal  # `signal` brings in `enum`, which costs a launch 6 ms
+# By number, the same on every architecture that has CUDA: Pythons built on an old system, as
+# conda's are, lack os.pidfd_open.
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+LIBC = ctypes.CDLL(None)
 
 # Linux has ignored this limit since 2.4, yet every child inherits it, whatever it does to its
 # session, parent or environment. A launch's own number in it marks the launch's processes.
@@ -113,26 +113,23 @@ def boot_id() -> str:
 
 
 def open_pidfd(pid: int) -> int | None:
-    """None if the process is gone, or the kernel (before 5.3) or this Python has no pidfds."""
-    try:
-        return os.pidfd_open(pid)
-    except (OSError, AttributeError):
-        return None
+    """None if the process is gone, or the kernel (before 5.3) has no pidfds."""
+    pidfd: int = LIBC.syscall(_PIDFD_OPEN, pid, 0)
+    return pidfd if pidfd >= 0 else None
 
 
-def send(pid: int, start: int, signum: int) -> bool:
-    """Signal that very process, never a later owner of its pid."""
+def send(pid: int, start: int, signum: int) -> None:
+    """Signal that very process, if we may, and never a later owner of its pid."""
     pidfd = open_pidfd(pid)
     try:
         if find(pid, start) is None:
-            return False
+            return
         if pidfd is None:
             os.kill(pid, signum)
         else:
-            signal.pidfd_send_signal(pidfd, signum)
+            LIBC.syscall(_PIDFD_SEND_SIGNAL, pidfd, signum, None, 0)
     except OSError:
-        return False
+        return
     finally:
         if pidfd is not None:
             os.close(pidfd)
-    return True

@@ -9,7 +9,6 @@ The status file holds `key value` lines, and grows: `pid` and `start`, or `error
 `returncode` and `ended`; and `clear` once no descendant is left.
 """
 
-import ctypes
 import fcntl
 import os
 import resource
@@ -23,8 +22,9 @@ from trtllmd.process import procfs
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
+    from collections.abc import Callable
 else:
-    import _signal as signal
+    import _signal as signal  # `signal` brings in `enum`, which costs a launch 6 ms
 
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,9 +55,8 @@ class _Shim:
         self._child: int | None = None
 
     def run(self) -> None:
-        libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        libc.prctl(_PR_SET_NAME, b"trtllmd-shim", 0, 0, 0)
+        procfs.LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        procfs.LIBC.prctl(_PR_SET_NAME, b"trtllmd-shim", 0, 0, 0)
         _try(_set_soft_limit, procfs.MARKER_LIMIT, self._number("token"))
         wakeup, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -186,7 +185,3 @@ def _try(call: "Callable[..., object]", *args: object) -> None:
         call(*args)
     except (OSError, ValueError):
         return
-
-
-if TYPE_CHECKING:
-    from collections.abc import Callable

@@ -94,6 +94,15 @@ def not_runnable(program: str, error: str) -> Failure:
     )
 
 
+def shim_never_ran() -> Failure:
+    return Failure(
+        id="shim-lost",
+        cause="its shim ended before it had started the server",
+        advice="If trtllmd is being reinstalled, let that finish and run `trtllmctl upgrade`. "
+        "Otherwise check that its Python and its files are still in place.",
+    )
+
+
 def shim_lost() -> Failure:
     return Failure(
         id="shim-lost",

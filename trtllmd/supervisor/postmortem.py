@@ -67,7 +67,7 @@ def _explain(site: Site, launch: Launch, calm_until: Position) -> tuple[Failure,
             limit if site.cgroups and site.cgroups.limits_memory else None
         ), "yes"
     if ours is None and status.returncode is None:
-        return causes.shim_lost(), "yes"
+        return causes.shim_lost() if status.pid else causes.shim_never_ran(), "yes"
     found = find_cause(
         site.signatures,
         launch.log_dir,

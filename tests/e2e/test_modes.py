@@ -16,7 +16,7 @@ from tests.support.triton import check, check_http
 from tests.support.waiting import alive, until
 
 NO_DRAIN = {"stop_timeout": "100ms"}  # Triton's own shutdown takes seconds
-PROMPT = {"inference": {"interval": "500ms"}}
+SELDOM = {"inference": {"interval": "1h"}}
 one_mpi = pytest.mark.parametrize("mpi", [5], indirect=True)
 
 
@@ -43,7 +43,7 @@ def stop_in_order(node):
 
 
 def test_an_orchestrator_spawns_its_workers_and_is_restarted_whole(node, triton):
-    settings = modes.orchestrator(triton, mode="orchestrator", health=PROMPT)
+    settings = modes.orchestrator(triton, mode="orchestrator", health=SELDOM)
     slot = node.run({"a": settings})["a"]
     daemon = node.daemon_pid
 

@@ -99,7 +99,8 @@ class Health:
             guess = "inference" if probes.inference and probes.inference.guessed else None
             given = (digest for kind, digest in self._digests.items() if kind != guess)
             self._launch.note(trusted_probes=tuple(given))
-        await first(self._watch_liveness(), self._watch_inference(), self._watch_vitals())
+        workers = vitals.watch_spawned(self._launch, self.probe_now)
+        await first(self._watch_liveness(), self._watch_inference(), self._watch_vitals(), workers)
 
     @property
     def _settings(self) -> HealthSettings:

@@ -18,7 +18,7 @@ from trtllmd.supervisor.site import Site
 
 _RANK = "OMPI_COMM_WORLD_RANK"
 # Set in processes made by MPI_Comm_spawn, which number their own ranks from 0.
-_SPAWNED = "OMPI_PARENT_PORT"
+SPAWNED = "OMPI_PARENT_PORT"
 
 
 class Launch:
@@ -130,7 +130,7 @@ class Launch:
         namespace = None
         for process in self.group.members():
             env = procfs.environment(process.pid)
-            if env.get(_RANK, "").isdecimal() and _SPAWNED not in env:
+            if env.get(_RANK, "").isdecimal() and SPAWNED not in env:
                 # Parents come first, so a rank is found before the stubs that inherit its number.
                 ranks.setdefault(int(env[_RANK]), (process.pid, process.start))
                 namespace = namespace or env.get("PMIX_NAMESPACE")

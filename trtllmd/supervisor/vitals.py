@@ -2,12 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from trtllmd.common.tasks import first, in_thread
 from trtllmd.process import procfs
 from trtllmd.process.group import exited
 from trtllmd.supervisor import causes
-from trtllmd.supervisor.launch import Launch
+from trtllmd.supervisor.launch import SPAWNED, Launch
 from trtllmd.supervisor.records import Failure
 
 # mpirun usually ends the job by itself, and its report says how the rank died.
@@ -50,3 +51,17 @@ async def _is_left_lying(stub: procfs.Process) -> bool:
         if not procfs.find(stub.pid, stub.start):
             return False
     return True
+
+
+async def watch_spawned(launch: Launch, suspect: Callable[[], None]) -> None:
+    """Only Open MPI 4's mpirun ends a job for a dead spawned worker. An unload ends them too."""
+
+    def spawned() -> list[procfs.Process]:
+        members = launch.group.members()
+        return [p for p in members if p.alive and SPAWNED in procfs.environment(p.pid)]
+
+    while True:
+        exits = [exited(worker.pid, worker.start) for worker in await in_thread(spawned)]
+        if await first(asyncio.Future(), *exits, timeout=_LOOK_AGAIN) is not None:
+            suspect()
+            await asyncio.sleep(REPORT_SECONDS)

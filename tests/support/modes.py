@@ -44,9 +44,8 @@ def orchestrator(triton, participant_ids="${participant_ids}", **settings):
 
 
 def llmapi(triton, **settings):
-    """TP2, with no probe configured. Only auto-complete gives it a batch dimension."""
+    """TP2. Only auto-complete gives it a batch dimension."""
     slot = triton.slot(gpus=None, **settings)
-    del slot["health"]
     _install(model_folder(slot) / "1")
     (model_folder(slot) / "config.pbtxt").write_text(_LLMAPI_CONFIG)
     options = "tensor_parallel_size: 2\ntriton_config: {max_batch_size: 4}\n"

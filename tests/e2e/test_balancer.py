@@ -116,6 +116,18 @@ def test_no_request_fails_through_a_good_and_a_bad_rollout(node, triton):
     assert load.failed == []
 
 
+def test_a_rollout_lets_the_balancer_take_one_replica_back_before_the_next_leaves(node):
+    def version(number):
+        return {"m": server.slot(f"--version={number}", replicas=2, drain_delay="2s")}
+
+    node.run(version(1), node={"metrics": node.ports.take()})
+    with haproxy(node) as port, Load(port, server.INFERENCE) as load:
+        for number in (2, 3):
+            assert node.reload(version(number)).returncode == 0
+            load.wait_for({"m-1", "m-2"})
+    assert load.failed == []
+
+
 def test_haproxy_takes_in_a_replica_that_starts_later_and_rides_out_a_lost_daemon(node):
     node.run({"m": server.slot(replicas=3)}, node={"metrics": node.ports.take()})
     node.ctl("stop", "m-3")

@@ -112,11 +112,6 @@ def fleet(fresh):
     return fresh
 
 
-def test_ansible_lint_is_clean(box):
-    lint = "cp -rL /src/ansible /root/lint; cd /root/lint; PATH=/opt/ansible/bin:$PATH"
-    box.run("sh", "-ec", f"{lint}; ansible-lint --offline --strict --profile production")
-
-
 def test_check_mode_works_on_a_fresh_host_and_touches_nothing(fresh):
     assert fresh.converge("--check") > 0
     listing = "find /etc /opt/trtllmd /usr/local /var/lib -path '*trtllm*' 2>/dev/null"

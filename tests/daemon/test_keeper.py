@@ -221,3 +221,24 @@ def test_the_daemons_log_is_json_off_a_terminal(node):
     entries = [json.loads(line) for line in node.output().splitlines()]
     assert {"slot": "a", "state": "ready"}.items() <= entries[2].items()
     assert any(entry["kind"] == "keeper" and "signal 9" in entry["event"] for entry in entries)
+
+
+def test_a_stop_in_the_midst_of_an_upgrade_stops_the_servers(node):
+    node.run({"a": server.slot()})
+    daemon = node.daemon_pid
+    node.keeper.send_signal(signal.SIGSTOP)
+    assert node.api("POST", "/v1/upgrade").status == 200
+    until(lambda: not alive(daemon), "the old daemon's exit")
+    node.keeper.terminate()
+    assert node.stop(signal.SIGCONT) == 0
+    assert node.processes("a") == []
+
+
+def test_an_operators_stop_outlasts_a_shutdown_that_was_cut_short(node):
+    a = node.run({"a": server.slot("--ignore-term", stop_timeout="60s")})["a"]
+    node.api("POST", "/v1/stop", {"slots": ["a"], "wait": False})
+    node.keeper.terminate()
+    node.wait(lambda status: status["daemon"]["stopping"], "the shutdown")
+    kill_both(node)
+    os.kill(a["pid"], signal.SIGKILL)
+    assert not node.start()["slots"][0]["wanted"]

@@ -71,11 +71,11 @@ class Keeper:
         futile = 0
         while True:
             code = self._run_daemon()
-            if code == 0 and self._charge.stopping:
-                return 0
-            if self._upgrading:
+            if self._upgrading:  # even if we are stopping: this daemon has left its servers
                 self._become_new_code()
                 continue
+            if code == 0 and self._charge.stopping:
+                return 0
             if code > 0 and not self._was_ready:
                 return code  # it has said why it can't start
             lived = self._ready_at and time.monotonic() - self._ready_at > _LIVED_LONG_ENOUGH

@@ -117,7 +117,9 @@ class Runner:
             launch.note(condemned=causes.start_timed_out(seconds, before.reason))
         elif action is Action.DRAIN or (life.asked and before.phase in machine.RUNNING):
             launch.note(stop_reason=life.asked, stop_began=life.since + life.delay)
-        if life.asked and (down := not life.wanted and not self.leaving) != record.stays_down:
+        # A shutdown is no wish of the slot's own, and undoes no operator's stop.
+        down = self.name in self._site.state.stopped if self.leaving else not life.wanted
+        if life.asked and down != record.stays_down:
             launch.note(stays_down=down)
 
     def _set_timer(self) -> None:
@@ -154,7 +156,7 @@ class Runner:
             try:
                 launch = Launch.start(self._site, self.blueprint, self.history.stored.launches)
             except OSError as error:
-                self.feed(machine.Blocked(f"it can't be launched: {error}"))
+                self.feed(machine.Blocked(f"it can't be launched until this is mended: {error}"))
                 await asyncio.sleep(1)
             else:
                 self._attach(launch)

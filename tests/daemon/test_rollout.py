@@ -9,6 +9,13 @@ import pytest
 
 from tests.support import server
 from tests.support.exclusive import guarded, overlaps
+from tests.support.waiting import PATIENCE, until
+
+TELLS_BUSY = {
+    "inference": {**server.INFERENCE, "timeout": "200ms"},
+    "progress": server.PROGRESS,
+    "failures": 100,
+}
 
 
 def replicas(*flags, count=3, **settings):
@@ -116,3 +123,58 @@ def test_the_next_daemon_finishes_a_rollout(node, flags, end):
     gate.open()
     node.wait(lambda status: not status["daemon"]["warnings"], "the end of the rollout")
     assert versions(node) == [end] * 3
+
+
+def test_what_the_first_replica_frees_is_kept_until_the_last_has_changed(node):
+    node.run({"web": replicas(count=2, gpus=4)})
+    (node.folder / "web-2").touch()
+    web = replicas("--exit=1", f"--exit-if={node.folder}/{{name}}", count=2, gpus=2)
+    assert node.reload({"web": web, "new": server.slot(gpus=2)}).returncode == 1
+    assert [len(slot["gpus"]) for slot in node.wait_ready().values()] == [4, 4]
+
+
+def test_a_replica_that_is_busy_at_first_can_pass_later(node):
+    node.run({"web": replicas(count=1)})
+    node.write({"web": replicas("--version=2", "--infer=busy", count=1, health=TELLS_BUSY)})
+    with ThreadPoolExecutor() as pool:
+        rollout = pool.submit(node.ctl, "rollout", "web")
+        web = node.wait_slot("web-1", lambda slot: slot["launch"] == 2 and slot["state"] == "ready")
+        until(lambda: node.ask(web, "/info").json["asked"].get("/infer", 0) > 2, "three probes")
+        node.ask(web, "/control/infer", mode="ok")
+        assert rollout.result().returncode == 0
+
+
+def test_a_replica_that_never_passes_is_taken_back_at_start_timeout(node):
+    node.run({"web": replicas(count=1)})
+    slots = {"web": replicas("--infer=busy", count=1, health=TELLS_BUSY, start_timeout="2s")}
+    node.write(slots)
+    failed = node.ctl("rollout", "web", "--json")
+    assert failed.returncode == 1
+    assert "start_timeout" in json.loads(failed.stdout)["error"]
+
+
+def test_a_daemon_that_takes_over_a_shutdown_does_not_go_on_with_a_rollout(node):
+    load, request = node.gate(), node.gate("request")
+    old = node.run({"web": replicas(count=2, stop_timeout="60s")})
+    with ThreadPoolExecutor() as pool:
+        pool.submit(node.ask, old["web-2"], "/slow", gate=request)
+        request.wait_for_arrival()
+        slots = {"web": replicas(f"--gate={load}", count=2, stop_timeout="60s")}
+        node.write(slots)
+        node.api("POST", "/v1/reload", {"wait": False})
+        load.wait_for_arrival()
+        daemon = node.daemon_pid
+        node.keeper.terminate()
+        node.wait_state("web-1", "stopped")
+        os.kill(daemon, signal.SIGKILL)
+        node.wait_daemon(daemon)
+        wanted = [slot["wanted"] for slot in node.by_name().values()]
+        request.open()
+    assert wanted == [False, False]
+    assert node.keeper.wait(PATIENCE) == 0
+
+
+def test_a_version_that_exits_with_0_is_no_good_version(node):
+    old = node.run({"web": replicas(count=2)}, defaults={"restart": {"policy": "on-failure"}})
+    assert node.reload({"web": replicas("--version=2", "--exit=0", count=2)}).returncode == 1
+    assert (versions(node), node.slot("web-2")["pid"]) == (["1", "1"], old["web-2"]["pid"])

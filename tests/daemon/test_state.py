@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import shutil
 import signal
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -112,3 +114,46 @@ def test_newer_state_is_refused_and_left_alone(node, file):
     assert refused.returncode == 2
     assert f"{path}: a newer trtllmd wrote this file" in refused.stderr
     assert path.read_text() == '{"format": 2}\n'
+
+
+@contextmanager
+def full_disk(node):
+    """Every write of the daemon's fails."""
+    daemon = node.daemon_pid
+    limits = resource.prlimit(daemon, resource.RLIMIT_FSIZE)
+    resource.prlimit(daemon, resource.RLIMIT_FSIZE, (0, limits[1]))
+    try:
+        yield
+    finally:
+        resource.prlimit(daemon, resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_full_disk_refuses_a_reload_and_what_it_missed_is_stored_later(node):
+    a = node.run({"a": server.slot(), "b": server.slot()})["a"]
+    with full_disk(node):
+        refused = node.reload({"a": server.slot("--version=2"), "b": server.slot()})
+        assert (refused.returncode, node.slot("a")["pid"]) == (1, a["pid"])
+        assert "Free some space" in refused.stderr
+        assert node.api("POST", "/v1/upgrade").status == 409
+        assert node.ctl("stop", "b").returncode == 0
+    node.wait(lambda status: not status["daemon"]["warnings"], "the end of the warnings")
+    assert json.loads((node.state_dir / "node.json").read_text())["stopped"] == ["b"]
+    assert not (node.runtime_dir / "launches" / "b.launch.json").exists()
+
+
+def test_a_server_is_adopted_even_if_the_runtime_folder_was_removed(node):
+    old, daemon = node.run({"a": server.slot()})["a"], node.daemon_pid
+    os.kill(daemon, signal.SIGSTOP)
+    shutil.rmtree(node.runtime_dir)
+    shutil.rmtree(node.state_dir / "slots")
+    os.kill(daemon, signal.SIGKILL)
+    new = node.wait_state("a", "ready")
+    assert (new["pid"], new["launch"]) == (old["pid"], 1)
+    assert "listens on port" in node.api("GET", "/v1/slots/a/logs").text
+
+
+def test_a_password_in_a_models_address_is_not_stored_for_the_group_to_read(node):
+    remote = {"model_repository": "s3://me:hunter2secret@store/models", "autostart": False}
+    node.start({"a": remote})
+    assert node.stop() == 0
+    assert "hunter2secret" not in (node.state_dir / "node.json").read_text()

@@ -78,7 +78,9 @@ class Daemon:
             await control.serve(bind_control(settings.runtime_dir))
             self._begin(start)
             await self._leave.wait()
-            if node.fleet.closing:
+            # A stop that comes after this is left to the next daemon, which the keeper tells.
+            upgrading = not node.fleet.closing
+            if not upgrading:
                 await node.stopped()
                 site.events.add("daemon", "stopped")
                 with suppress(OSError):
@@ -87,7 +89,7 @@ class Daemon:
             await control.close()
             await self._metrics.close()
             await node.close()
-        if not node.fleet.closing:
+        if upgrading:
             self._lifeline.say("upgrade")
         elif site.cgroups:
             site.cgroups.release()
@@ -171,8 +173,7 @@ class Daemon:
             raise Refused("an upgrade needs the keeper, which is gone; see `trtllmctl status`.")
         self._site.events.add("command", "upgrade", uid=uid)
         version = await in_thread(try_new_code, self._charge)
-        if self._node.fleet.closing:
-            raise Refused("the daemon is stopping.")
+        self._node.fleet.require_changeable()
         self._site.events.add("daemon", f"moving from {__version__} to {version}")
         self._leave.set()
         return {"ok": True, "pid": os.getpid(), "from": __version__, "to": version}

@@ -139,6 +139,10 @@ class Group:
         """The pid and start time of the mpirun or command, once the shim has started it."""
         if self._child is None and (status := self.status()).pid is not None:
             self._child = status.pid, status.start
+        elif self._child is None and not self._own_shim and (members := self.members()):
+            # Someone has removed the status file. The shim starts one process, so it is the eldest.
+            eldest = min(members, key=lambda process: process.start)
+            self._child = eldest.pid, eldest.start
         return self._child
 
     @property

@@ -1,7 +1,6 @@
 """The node's slots: the blueprints in force, and a runner for each."""
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from dataclasses import replace
 
 from trtllmd.common.text import suggest
@@ -73,7 +72,16 @@ class Fleet:
                     if blueprint.settings.autostart:
                         runner.feed(machine.StartAsked(reason))
 
-    def commit(self) -> None:
+    def require_changeable(self) -> None:
+        """With no room for records, a stopped slot can't launch, nor a new daemon take over."""
+        if self.closing:
+            raise Refused("the daemon is stopping.")
+        if not self.commit():
+            folder = self._site.node.runtime_dir
+            raise Refused(f"{folder} can't be written, so nothing changed. Free some space there.")
+
+    def commit(self) -> bool:
+        """Whether the config in force could be stored."""
         site, blueprints = self._site, self.blueprints
         site.learn_secrets(blueprint.settings for blueprint in blueprints.values())
         record = InForce(
@@ -85,12 +93,16 @@ class Fleet:
             journal=self.journal,
             drift=self.drift,
         )
-        site.save(store.in_force_path(site.node.runtime_dir), record)
+        # Others may read the node's state, and the address of a model may hold a password.
+        sources = {name: b.survey.facts.source or "" for name, b in blueprints.items()}
+        harmless = [name for name, source in sources.items() if site.redact(source) == source]
+        stored = site.save(store.in_force_path(site.node.runtime_dir), record)
         site.note(
             assignments={name: blueprint.assignment for name, blueprint in blueprints.items()},
-            surveys={name: blueprint.survey for name, blueprint in blueprints.items()},
+            surveys={name: blueprints[name].survey for name in harmless},
             stopped=tuple(name for name in site.state.stopped if name in blueprints),
         )
+        return stored
 
     def arrange(self, order: Iterable[str]) -> None:
         """Config order, which `status` and `max_parallel_starts` follow."""
@@ -126,8 +138,7 @@ class Fleet:
 
     def forget(self) -> None:
         """After a clean shutdown, the next run starts from the config file."""
-        with suppress(OSError):
-            store.in_force_path(self._site.node.runtime_dir).unlink()
+        self._site.discard(store.in_force_path(self._site.node.runtime_dir))
 
     def _add(self, blueprint: Blueprint, launch: Launch | None) -> None:
         runner = self.runners[blueprint.name] = self._hire(blueprint)

@@ -62,7 +62,7 @@ class Gate:
         for other in self._fleet.runners.values():
             earlier = earlier and other is not runner
             if other.launch and (thing := mine.clash(other.launch.assignment)):
-                runner.queued = other.life.phase is not Phase.STUCK
+                runner.queued = other.life.phase in (Phase.DRAINING, Phase.KILLING)
                 return f"{other.name} has not yet released {thing}"
             in_line = earlier and (other.queued or other.life.phase is Phase.CHECKING)
             ahead += other.life.phase is Phase.LOADING or in_line

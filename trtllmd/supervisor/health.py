@@ -140,7 +140,7 @@ class Health:
             outcome = await self._probe(
                 "inference", probe.path, probe.body, settings.timeout, judge
             )
-            if self.first_inference is None and outcome not in (Outcome.FAILED, Outcome.UNKNOWN):
+            if self.first_inference is None and outcome in (Outcome.PASSED, Outcome.REJECTED):
                 self.first_inference = outcome
                 self._site.changed.fire()
             if not self._complaints:

@@ -1,7 +1,6 @@
 """What is remembered of one slot, and the events that its transitions make."""
 
 import time
-from contextlib import suppress
 
 from trtllmd.common.text import plural
 from trtllmd.common.units import format_duration
@@ -35,6 +34,7 @@ class SlotHistory:
         standing, now = self._standing, time.monotonic()
         failures = standing.failures if standing else 0
         if launch:
+            self._update(launches=launch.record.number)  # the last daemon may not have stored it
             return _adopted(launch, failures, now)
         if self._name in self._site.state.stopped:
             return Life(reason=STOPPED_BY_OPERATOR, since=now), None
@@ -103,8 +103,7 @@ class SlotHistory:
         )
 
     def forget(self) -> None:
-        with suppress(OSError):
-            self._path.unlink()
+        self._site.discard(self._path)
 
     def _update(self, **changes: object) -> None:
         self.stored = self.stored.model_copy(update=changes)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import suppress
+from pathlib import Path
 
 from trtllmd.common.tasks import in_thread
 from trtllmd.layout.blueprint import Blueprint
@@ -143,9 +143,8 @@ class Launch:
             cgroup.remove(self.group.id.cgroup)
 
     def forget(self) -> None:
-        for path in (self._site.folders.launch(self.name), self.group.id.status_file):
-            with suppress(OSError):
-                os.unlink(path)
+        self._site.discard(self._site.folders.launch(self.name))
+        self._site.discard(Path(self.group.id.status_file))
 
 
 def _label(site: Site, slot: str) -> str:

@@ -93,6 +93,8 @@ class Node:
                         f"the config on disk was refused, and nothing changed: {error.problems[0]}"
                     )
                     self.site.warn(why, topic="reload")
+                elif isinstance(error, Refused):  # a SIGHUP has no caller to tell
+                    self.site.events.add("daemon", f"reload: {error}", warning=True)
                 if not answer.done():
                     answer.set_exception(error)
             else:
@@ -149,10 +151,10 @@ class Node:
                 self.site.warn(
                     f"{runner.name}: {runner.life.reason}; the next run will wait for it"
                 )
-        await self.finish_hooks()
+        await self._finish_hooks()
         self.fleet.forget()
 
-    async def finish_hooks(self) -> None:
+    async def _finish_hooks(self) -> None:
         limits = [b.settings.hooks.timeout for b in self.fleet.blueprints.values()]
         await first(self._hooks.finish(), self._forced.wait(), timeout=max([30.0, *limits]))
         await self._hooks.abort()

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from trtllmd.common.units import format_duration
 from trtllmd.supervisor import machine
-from trtllmd.supervisor.judging import Outcome
 from trtllmd.supervisor.machine import Phase
 from trtllmd.supervisor.records import Failure
 from trtllmd.supervisor.runner import Runner
@@ -33,7 +33,7 @@ async def until_up(runner: Runner, *, prove: bool = False) -> Result:
     """The end of the present or next start. To `prove` it is to see its probes pass too."""
     current = runner.launch if runner.life.phase in machine.RUNNING else None
     awaited = current.record.number if current else runner.history.stored.launches + 1
-    began = time.monotonic()
+    began = serving_since = time.monotonic()
     while True:
         life, failure = runner.life, runner.history.last_failure
         held = time.monotonic() - life.since
@@ -42,9 +42,15 @@ async def until_up(runner: Runner, *, prove: bool = False) -> Result:
         if life.phase is Phase.FAILED:
             return result(runner, False, failure=failure)
         if not life.wanted:  # a stop took over, or a one-off command has finished
-            return result(runner, life.finished)
+            return result(runner, life.finished and not prove)
         if life.phase is Phase.READY and _has_settled(runner, held, prove):
             return result(runner, True)
+        limit = runner.blueprint.settings.start_timeout
+        if life.phase not in machine.SERVING:
+            serving_since = time.monotonic()
+        elif prove and time.monotonic() - serving_since > limit:  # busy for good, say
+            late = f"its probes did not pass within start_timeout ({format_duration(limit)})"
+            return result(runner, False, late)
         stalled = life.phase is Phase.STUCK or (life.phase is Phase.WAITING and not runner.queued)
         if not stalled:
             began = time.monotonic()
@@ -57,7 +63,7 @@ def _has_settled(runner: Runner, held: float, prove: bool) -> bool:
     assert runner.launch and runner.health
     probes = runner.launch.spec.probes
     if prove and probes.inference:
-        return runner.health.first_inference in (Outcome.PASSED, Outcome.REJECTED)
+        return runner.health.first_inference is not None
     settle = _ROLLOUT_SETTLE_SECONDS if prove else _SETTLE_SECONDS
     return probes.ready_path is not None or held >= settle
 

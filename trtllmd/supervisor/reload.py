@@ -25,6 +25,7 @@ from trtllmd.supervisor.site import Site
 
 _FOLDERS = ("runtime_dir", "state_dir", "log_dir")
 _NVML_PATIENCE = 5.0
+_PLANNING_PATIENCE = 120.0
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Reloader:
     async def resume(self) -> None:
         """Finish what the last daemon began."""
         async with self._lock:
-            if self._fleet.journal:
+            if self._fleet.journal and not self._fleet.closing:
                 await self._roll()
 
     def abandon(self) -> None:
@@ -68,8 +69,7 @@ class Reloader:
                 proposal = await self.propose(only)
             finally:
                 self._gate.planning = False
-            if self._fleet.closing:
-                raise Refused("the daemon is stopping.")
+            self._fleet.require_changeable()
             self._take(proposal, only)
             accepted(proposal)
             rollout = await self._roll()
@@ -89,6 +89,15 @@ class Reloader:
         return proposal
 
     async def propose(self, only: str | None = None) -> Proposal:
+        planning = asyncio.ensure_future(self._propose(only))
+        if await first(planning, timeout=_PLANNING_PATIENCE) is None:
+            raise Refused(
+                "the config or a model could not be read in time, so nothing changed; is a mount "
+                "hung? Mend it, or point the config elsewhere, and try again."
+            )
+        return planning.result()
+
+    async def _propose(self, only: str | None) -> Proposal:
         config = await in_thread(load_config, self.path)
         self._site.learn_secrets(config.slots.values())
         inventory = await self._inventory(config.node)

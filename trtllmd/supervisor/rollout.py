@@ -8,11 +8,13 @@ import asyncio
 
 from trtllmd.supervisor.fleet import Fleet, group_of
 from trtllmd.supervisor.judging import Outcome
-from trtllmd.supervisor.machine import SERVING
+from trtllmd.supervisor.machine import SERVING, StartAsked
 from trtllmd.supervisor.outcomes import Result, result, until_up
 from trtllmd.supervisor.records import Batch, Journal
 from trtllmd.supervisor.runner import Runner
 from trtllmd.supervisor.site import Site
+
+_UNDOING = "a rollout is being undone"
 
 
 class Rollout:
@@ -34,7 +36,9 @@ class Rollout:
         if self._journal.done and not self._journal.error:
             await self._prove(self._journal.done[-1])  # the step that the last daemon was on
         while not self._journal.error:
-            self._apply_plain()
+            if not self._remaining_in_turn():  # until then, going back needs what a step freed
+                self._amend(done=())
+                self._apply_plain()
             names = self._next_step()
             if not names:
                 break
@@ -74,13 +78,19 @@ class Rollout:
             ]
         return set(names)
 
-    def _next_step(self) -> set[str]:
+    def _remaining(self) -> dict[str, str]:
+        """The set of each replica that is yet to change."""
         journal = self._journal
-        groups = {n: group_of(new) for n in journal.rolling if (new := journal.pending.get(n))}
-        if not groups:
+        return {n: group_of(new) for n in journal.rolling if (new := journal.pending.get(n))}
+
+    def _remaining_in_turn(self) -> list[str]:
+        return [name for name, group in self._remaining().items() if group == self._journal.group]
+
+    def _next_step(self) -> set[str]:
+        if not (groups := self._remaining()):
             return set()
-        if journal.group not in groups.values():
-            self._amend(group=next(iter(groups.values())), done=())
+        if not self._remaining_in_turn():
+            self._amend(group=next(iter(groups.values())))
 
         def cost(names: set[str]) -> tuple[bool, int]:
             """Try the new version where that takes the fewest servers away."""
@@ -88,8 +98,7 @@ class Rollout:
             proves_nothing = len(runners) == len(names) and not any(r.life.wanted for r in runners)
             return proves_nothing, sum(runner.life.phase in SERVING for runner in runners)
 
-        turn = [name for name, group in groups.items() if group == self._journal.group]
-        return min(map(self._with_holders, turn), key=cost)
+        return min(map(self._with_holders, self._remaining_in_turn()), key=cost)
 
     async def _prove(self, step: Batch) -> None:
         if failed := await self._await_step(step):
@@ -125,7 +134,10 @@ class Rollout:
         while self._journal.done:
             step = self._journal.done[-1]
             fleet.drift |= dict.fromkeys(step, f"rolled back, as {cause}")
-            fleet.apply(step, "a rollout is being undone")
+            fleet.apply(step, _UNDOING)
+            for name in step.keys() & self.results.keys() & fleet.blueprints.keys():
+                if fleet.runners[name].life.finished:  # the new version exited with 0
+                    fleet.runners[name].feed(StartAsked(_UNDOING))
             failed = await self._await_step(step)
             self._amend(done=self._journal.done[:-1])
             if failed:  # going on would take down replicas that do work

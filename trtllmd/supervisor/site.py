@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import structlog
@@ -19,6 +20,7 @@ from trtllmd.supervisor.events import EventLog
 from trtllmd.supervisor.records import NodeState, Stored
 
 _RETRY_AFTER_BUG = 5.0
+_RETRY_SAVING = 2.0
 
 
 class Site:
@@ -34,6 +36,8 @@ class Site:
         self.redactor = Redactor(self._secrets)
         self._tasks: set[asyncio.Task[None]] = set()
         self._saving = asyncio.Lock()
+        self._unsaved: dict[Path, Stored] = {}
+        self._catching_up: asyncio.Task[None] | None = None
         self.events = EventLog(self.folders.events, self.redact)
         self._saved = store.load(self.folders.node_state, NodeState, self.warn)
         self.state = self._saved or NodeState()
@@ -61,33 +65,59 @@ class Site:
             self.warnings[topic or message] = message
             self.events.add("daemon", message, warning=True)
 
-    def save(self, path: Path, record: Stored) -> None:
-        """A full disk costs us the record, not a server."""
+    def save(self, path: Path, record: Stored) -> bool:
+        """A full disk costs no server: the record is stored once there is room."""
         try:
             store.save(path, record)
-            self.warnings.pop(str(path.parent), None)
         except OSError as error:
-            self._cannot_save(path, error)
+            self._cannot_save(path, record, error)
+            return False
+        self._settle(path)
+        return True
+
+    def discard(self, path: Path) -> None:
+        with suppress(OSError):
+            path.unlink()
+        self._settle(path)
 
     def note(self, **changes: object) -> None:
         """Change the node's state. It reaches the disk soon, and surely by the end of `flush`."""
         self.state = self.state.model_copy(update=changes)
-        self.spawn(self.flush)
+        self.spawn(self._flush)
 
     async def flush(self) -> None:
+        # A caller that gave up would free the lock while the thread still writes.
+        await asyncio.shield(self.spawn(self._flush))
+
+    async def _flush(self) -> None:
         async with self._saving:
             state, path = self.state, self.folders.node_state
-            if state == self._saved:
-                return
             try:
-                await in_thread(store.save, path, state, durable=True)
+                if state != self._saved:
+                    await in_thread(store.save, path, state, durable=True)
             except OSError as error:
-                self._cannot_save(path, error)
+                self._cannot_save(path, state, error)
             else:
                 self._saved = state
-                self.warnings.pop(str(path.parent), None)
+                self._settle(path)
 
-    def _cannot_save(self, path: Path, error: OSError) -> None:
+    def _settle(self, path: Path) -> None:
+        self._unsaved.pop(path, None)
+        if all(other.parent != path.parent for other in self._unsaved):
+            self.warnings.pop(str(path.parent), None)
+
+    async def _catch_up(self) -> None:
+        while self._unsaved:
+            await asyncio.sleep(_RETRY_SAVING)
+            for path, record in list(self._unsaved.items()):
+                if path != self.folders.node_state:
+                    self.save(path, record)
+            await self._flush()
+
+    def _cannot_save(self, path: Path, record: Stored, error: OSError) -> None:
+        self._unsaved[path] = record
+        if self._catching_up is None or self._catching_up.done():
+            self._catching_up = self.spawn(self._catch_up)
         message = f"can't store state in {path.parent} ({error.strerror}); free some space there"
         self.warn(message, topic=str(path.parent))
 

@@ -98,6 +98,8 @@ def test_a_refusal_has_the_same_exit_code_as_text_and_as_json(daemon, ctl, http,
     [
         ([], "name a command"),
         (["stats"], "Did you mean status?"),
+        (["check"], "Did you mean `trtllmd check`?"),
+        (["reload", "-c", "new.toml"], "it takes no config"),
         (["stop"], "either slot names or --all"),
         (["stop", "a", "--all"], "either slot names or --all"),
         (["stop", ""], "the name is empty"),
@@ -190,6 +192,36 @@ def test_a_bundle_that_is_cut_off_leaves_no_file(daemon, ctl, tmp_path):
     daemon.answers["/v1/bundle"] = [b"half", EOFError]
     code, _, err = ctl("bundle", "-o", tmp_path / "b.tar.gz")
     assert (code, os.listdir(tmp_path)) == (5, []) and "went away" in err
+
+
+def test_a_failed_rollout_leads_to_the_log_of_the_launch_that_failed(daemon, ctl):
+    failed = failure(advice="See `trtllmctl logs a`.")
+    result = {"name": "a", "ok": False, "state": "backoff", "reason": "no", "failure": failed}
+    daemon.answers["/v1/rollout"] = OK | {"ok": False, "results": [result], "error": "It is back."}
+    daemon.answers["/v1/status"] = status(slot("a", launch=2))
+    lines = ctl("rollout", "a")[1].splitlines()
+    assert "a: did not come up" in lines
+    assert "  Advice: See `trtllmctl logs a --previous`." in lines
+
+
+def test_wait_gives_a_daemon_time_to_open_its_socket(daemon, ctl, tmp_path, monkeypatch):
+    daemon.answers["/v1/wait"] = OK
+    late = tmp_path / "late"
+    assert ctl("-s", late, "wait", "--all", "--timeout", "1ms")[0] == 5
+    monkeypatch.setattr("trtllmd.cli.ctl.client.time.sleep", lambda _: late.symlink_to(daemon.path))
+    assert ctl("-s", late, "wait", "--all")[0] == 0
+
+
+def test_an_error_on_a_terminal_breaks_between_words(tmp_path):
+    path = str(tmp_path / ("s" * 90))
+    ours, theirs = pty.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        env = os.environ | {"TERM": "xterm"}
+        subprocess.run([TRTLLMCTL, "-s", path, "status"], stderr=terminal, env=env)
+        seen = b""
+        while b"TRTLLMD_SOCKET" not in seen:
+            seen += screen.read(4096)
+    assert [line for line in seen.decode().splitlines() if len(line) > 80] == [f"  {path}:"]
 
 
 def test_an_unreachable_daemon_is_missing_or_stale(ctl, tmp_path, monkeypatch):

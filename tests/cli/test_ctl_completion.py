@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from tests.support.canned import TRTLLMCTL, serving, slot, status
-from trtllmd.cli.ctl.completion import DAEMON_COMMANDS
+from trtllmd.cli.ctl.arguments import DAEMON_COMMANDS
 
 BIN = os.path.dirname(TRTLLMCTL)
 SHELLS = {

@@ -18,6 +18,7 @@ SIGNATURES = load_signatures([])
         ("CUDA runtime error in cudaSetDevice: invalid device ordinal", "device-ordinal", "never"),
         ("There are not enough slots available in the system", "mpi-slots", "never"),
         ("mpirun has detected an attempt to run as root.", "mpi-root", "never"),
+        ("Internal: ModuleNotFoundError: No module named 'x'", "missing-module", "never"),
         ("Error parsing text-format inference.ModelConfig: 29:17", "model-config", "never"),
         ("[json.exception.parse_error.101] parse error at line 1", "engine-path", "never"),
         ("Assertion failed: Failed to deserialize cuda engine", "engine-version", "never"),
@@ -61,7 +62,10 @@ def test_a_bad_request_is_only_a_notice(text):
     assert (found.notice, found.probe) == (True, False)
 
 
-@pytest.mark.parametrize("text", ["", "ERROR Assertion failed", "' already in use Socket '"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "ERROR Assertion failed", "W: No module named 'flash'", "' already in use Socket '"],
+)
 def test_other_lines_match_nothing(text):
     assert SIGNATURES.match(text) is None
 

@@ -8,7 +8,7 @@ import sys
 from trtllmd import __version__
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.folders import DEFAULT_CONFIG
-from trtllmd.common.text import printable
+from trtllmd.common.text import printable, suggest
 from trtllmd.common.units import parse_duration
 
 _EXAMPLES = """\
@@ -22,18 +22,21 @@ examples:
 
 
 def main() -> int:
-    args = build_parser().parse_args()
+    args = _parse(sys.argv[1:])
+    if getattr(args, "config", None) == DEFAULT_CONFIG:
+        _point_at_local_config()
     module = "import_script" if args.command == "import" else args.command
     try:
         code: int = importlib.import_module(f"trtllmd.cli.commands.{module}").run(args)
         sys.stdout.flush()
     except ConfigError as error:
+        from trtllmd.cli.ctl.output import show_errors
+
         if getattr(args, "json", False):
             import json
 
             print(json.dumps({"ok": False, "problems": [str(p) for p in error.problems]}))
-        for problem in error.problems:
-            print(printable(str(problem)), file=sys.stderr)
+        show_errors(map(str, error.problems))
         return 2
     except KeyboardInterrupt:
         return 130
@@ -43,7 +46,43 @@ def main() -> int:
     return code
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser, commands = _parsers()
+    if not argv:
+        parser.exit(2, parser.format_help())
+    name, *words = argv
+    if name == "help":
+        commands.get("".join(words), parser).parse_args(["--help"])
+    if name not in commands:
+        if name.startswith(("-c", "--config")):
+            parser.error("the command comes first, as in `trtllmd check -c FILE`")
+        if not name.startswith("-"):
+            parser.error(f"there is no command {name!r}.{_meant(name, list(commands))}")
+    args, extra = parser.parse_known_args(argv)
+    command = commands[args.command]
+    if extra:
+        is_file = "config" in args and not extra[0].startswith("-")
+        hint = ". Name the config with -c" if is_file else ""
+        command.error(printable(f"unrecognized arguments: {' '.join(extra)}{hint}"))
+    return args
+
+
+def _meant(name: str, commands: list[str]) -> str:
+    from trtllmd.cli.ctl.arguments import COMMANDS
+
+    if name in COMMANDS:
+        return f" Did you mean `trtllmctl {name}`?"
+    return suggest(name, commands) or " See `trtllmd --help`."
+
+
+def _point_at_local_config() -> None:
+    """It is never read unasked: what a daemon runs must not depend on the current folder."""
+    name = os.path.basename(DEFAULT_CONFIG)
+    if os.path.isfile(name) and not os.path.lexists(DEFAULT_CONFIG):
+        print(f"trtllmd: to use the config in this folder, add `-c {name}`.", file=sys.stderr)
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         prog="trtllmd",
         description="Supervises Triton and TensorRT-LLM servers on one GPU node.",
@@ -85,7 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--once", action="store_true", help="exit after the demonstration"
     )
     add("schema", "print the config's JSON schema, for editors", config=False, json=False)
-    return parser
+    return parser, commands.choices
 
 
 def _hang_timeout(text: str) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from trtllmd import __version__
@@ -158,6 +159,19 @@ COMMANDS = {
         Argument("shell", choices=("bash", "zsh")),
     ),
 }
+_CONFIG = Argument("-c", "--config", metavar="FILE")
+_JSON = Argument("--json", action="store_true")
+# Repeated here because importing trtllmd's own parser would slow down every call.
+DAEMON_COMMANDS: dict[str, Sequence[Argument]] = {
+    "run": (_CONFIG, Argument("--hang-timeout", metavar="SECONDS")),
+    "check": (_CONFIG, _JSON, Argument("--no-files", action="store_true")),
+    "plan": (_CONFIG, _JSON),
+    "doctor": (_CONFIG, _JSON),
+    "inventory": (_CONFIG, _JSON),
+    "import": (Argument("script", metavar="FILE"),),
+    "demo": (Argument("--once", action="store_true"),),
+    "schema": (),
+}
 _EPILOG = """\
 examples:
   trtllmctl status
@@ -187,14 +201,20 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if not args.words:
         top.error(f"name a command: {', '.join(COMMANDS)}")
     name, *words = args.words
+    if name == "help":
+        return parse([*words[:1], "--help"] if words[:1] != ["help"] else ["--help"])
     if name not in COMMANDS:
         hint = suggest(name, list(COMMANDS))
+        if name in DAEMON_COMMANDS:
+            hint = f" Did you mean `trtllmd {name}`?"
         raise CommandError(USAGE, f"there is no command {name!r}.{hint} See `trtllmctl --help`.")
 
     command = COMMANDS[name]
     about = f"{command.summary[0].upper()}{command.summary[1:]}."
     example = f"example:\n  trtllmctl {name} {command.example}".rstrip()
     parser = _parser(f"trtllmctl {name}", about, example, (*command.arguments, *COMMON))
+    if any(word.partition("=")[0] in _CONFIG.names for word in words):
+        parser.error("it takes no config: the daemon reads the file that `trtllmd run` was given")
     parser.parse_intermixed_args(words, args)
     if _ALL in command.arguments and args.all == bool(args.slots):
         parser.error("give either slot names or --all")

@@ -5,6 +5,7 @@ import io
 import json
 import select
 import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,9 +20,12 @@ PATIENCE = 10.0
 _TICK = 0.25
 _BLOCK = 64 * 1024
 _EXIT_CODES = {400: USAGE, 403: UNREACHABLE, 404: NOT_FOUND}
-_MISSING = "Start it (`systemctl start trtllmd`), or name its socket with -s or TRTLLMD_SOCKET."
+_MISSING = (
+    "Start it (`trtllmd run -c FILE`, or `systemctl start trtllmd`), "
+    "or name its socket with -s or TRTLLMD_SOCKET."
+)
 _FORBIDDEN = "Run as root, as the daemon's user or as a member of its group."
-_STALE = "If it is restarting, try again; if not, see `systemctl status trtllmd`."
+_STALE = "If it is restarting, try again; if not, start it: it adopts servers that still run."
 _FROZEN = "It may be frozen; servers run on without it. See `journalctl -u trtllmd`."
 _LOST = "See `trtllmctl status` for where things stand."
 
@@ -77,6 +81,18 @@ class Client:
             yield [self._decode(line) for line in lines if line.strip()]
         if rest.strip():
             yield [self._decode(rest)]
+
+    def await_listener(self, patience: float) -> None:
+        """Give a daemon time to open its socket. What is wrong is for the next request to say."""
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            try:
+                with self._connect(patience):
+                    return
+            except CommandError as error:
+                if not isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError):
+                    return
+            time.sleep(_TICK)
 
     @contextmanager
     def _connect(self, patience: float | None) -> Iterator[socket.socket]:

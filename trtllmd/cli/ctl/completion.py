@@ -5,7 +5,7 @@ import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 
-from trtllmd.cli.ctl.arguments import COMMANDS, COMMON, Argument
+from trtllmd.cli.ctl.arguments import COMMANDS, COMMON, DAEMON_COMMANDS, Argument
 from trtllmd.cli.ctl.client import Client
 from trtllmd.cli.ctl.errors import DONE, CommandError
 from trtllmd.cli.ctl.output import show
@@ -16,19 +16,6 @@ _PATIENCE = 1.0
 _FILE_NAMES = ("FILE", "SOCKET")
 _HELP = Argument("-h", "--help", action="help")
 _VERSION = Argument("--version", action="version")
-_CONFIG = Argument("-c", "--config", metavar="FILE")
-_JSON = Argument("--json", action="store_true")
-# Repeated here because importing trtllmd's own parser would slow down every Tab.
-DAEMON_COMMANDS: dict[str, Sequence[Argument]] = {
-    "run": (_CONFIG, Argument("--hang-timeout", metavar="SECONDS")),
-    "check": (_CONFIG, _JSON, Argument("--no-files", action="store_true")),
-    "plan": (_CONFIG, _JSON),
-    "doctor": (_CONFIG, _JSON),
-    "inventory": (_CONFIG, _JSON),
-    "import": (Argument("script", metavar="FILE"),),
-    "demo": (Argument("--once", action="store_true"),),
-    "schema": (),
-}
 
 
 def script(client: Client, args: Namespace) -> int:

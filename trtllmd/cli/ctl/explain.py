@@ -81,12 +81,12 @@ def _what_happened(failure: Json, now: float) -> list[str]:
 
 def _next_steps(answer: Json, failure: Json | None) -> list[str]:
     lines = wrap(failure["action"] or "", "Action: ", most=2) if failure else []
-    present, past = answer["advice"] or "", _advice(failure, answer["slot"]) if failure else ""
+    present, past = answer["advice"] or "", advice_for(failure, answer["slot"]) if failure else ""
     lines += wrap("" if past in present else past, "Advice: ", most=3)
     return lines + wrap(present, "Next:   ", most=3)
 
 
-def _advice(failure: Json, slot: Json) -> str:
+def advice_for(failure: Json, slot: Json) -> str:
     """It must not lead to the log of a later launch than the one that failed."""
     advice, logs = failure["advice"] or "", f"trtllmctl logs {slot['name']}"
     launches_since = slot["launch"] - failure["launch"]

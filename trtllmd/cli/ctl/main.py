@@ -9,8 +9,7 @@ from importlib import import_module
 from trtllmd.cli.ctl.arguments import parse
 from trtllmd.cli.ctl.client import Client
 from trtllmd.cli.ctl.errors import FAILED, CommandError
-from trtllmd.cli.ctl.output import show
-from trtllmd.common.text import printable
+from trtllmd.cli.ctl.output import show, show_errors
 
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -50,5 +49,5 @@ def _run(argv: list[str]) -> int:
             report = {"error": str(error), "problems": error.problems, "exit_code": error.code}
             show([json.dumps(report)])  # one line, as it may end a stream of them
         else:
-            show(map(printable, [*error.problems, f"trtllmctl: {error}"]), sys.stderr)
+            show_errors([*error.problems, f"trtllmctl: {error}"])
         return error.code

@@ -1,13 +1,12 @@
 """A line on the terminal that says what a long command is waiting for."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from trtllmd.cli.ctl.client import Client, Json, target
 from trtllmd.cli.ctl.errors import CommandError
-from trtllmd.cli.ctl.output import WIDTH, is_terminal, show
+from trtllmd.cli.ctl.output import is_terminal, show, terminal_width
 from trtllmd.cli.ctl.status import situation
 from trtllmd.common.text import printable, shorten
 
@@ -24,7 +23,7 @@ def post_with_progress(
     def draw() -> None:
         with suppress(CommandError):  # the command's own connection reports what is wrong
             status = client.get(target("/v1/status", slot=list(slots)), patience=1)
-            width = os.get_terminal_size(sys.stderr.fileno()).columns or WIDTH
+            width = terminal_width(sys.stderr)
             _write(shorten(printable(summary(status["slots"])), max(width - 1, 10)))
 
     try:

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.triton import find_mpi
+from trtllmd.common.toml import config_text
 from trtllmd.demo import triton
-from trtllmd.demo.toml import config_text
 from trtllmd.demo.weights import SIZE, product
 
 

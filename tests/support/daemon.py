@@ -27,7 +27,7 @@ from tests.support.leaks import Marker
 from tests.support.ports import PortBlock
 from tests.support.waiting import PATIENCE, Gate, until
 from trtllmd.common.folders import SHM_DIR, SOCKET_NAME
-from trtllmd.demo.toml import config_text
+from trtllmd.common.toml import config_text
 
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 QUICK = {

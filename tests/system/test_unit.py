@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.waiting import PATIENCE, until
 from tests.system.box import CONFIG
-from trtllmd.demo.toml import config_text
+from trtllmd.common.toml import config_text
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 

@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from trtllmd.common.folders import SOCKET_NAME
+from trtllmd.common.toml import config_text
 from trtllmd.common.units import format_duration
 from trtllmd.demo.daemon import Daemon, running, script
-from trtllmd.demo.toml import config_text
 from trtllmd.demo.triton import INFER_PATH, DemoError, find_mpi, request_body, slot_settings
 from trtllmd.demo.weights import SIZE, product
 

@@ -1,6 +1,5 @@
 """Writes a script's launches as TOML that is sure to load."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.secrets import Redactor, is_secret_name, secrets_in
 from trtllmd.common.text import printable
+from trtllmd.common.toml import toml_value
 from trtllmd.config.keys import Entries
 from trtllmd.config.kinds import Kind
 from trtllmd.config.settings import SLOT_KEYS
@@ -121,14 +121,8 @@ def _table(name: str, line: int, keys: Keys) -> str:
     for key, value in keys.items():
         if not key.startswith("ports."):
             comment = f"  # {_COMMENTS[key]}" if key in _COMMENTS else ""
-            lines.append(f"{key} = {_toml(value)}{comment}")
+            lines.append(f"{key} = {toml_value(value)}{comment}")
         elif ports:
             lines.append(f"ports = {{ {', '.join(ports)} }}")
             ports = []
     return "".join(f"{line}\n" for line in lines)
-
-
-def _toml(value: object) -> str:
-    # JSON's strings, lists and numbers are TOML's too, but it leaves some control characters raw.
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)

@@ -24,14 +24,15 @@ def _assignments(table: Mapping[str, Any]) -> list[str]:
         if isinstance(value, Mapping):
             lines += [f"{_key(key)}.{line}" for line in _assignments(value)]
         elif value is not None:
-            lines.append(f"{_key(key)} = {_value(value)}")
+            lines.append(f"{_key(key)} = {toml_value(value)}")
     return lines
 
 
 def _key(key: str) -> str:
-    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _value(key)
+    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else toml_value(key)
 
 
-def _value(value: object) -> str:
-    # JSON's strings, numbers and arrays are TOML's too, but for surrogate pairs and a raw DEL.
-    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
+def toml_value(value: object) -> str:
+    # JSON's strings, lists and numbers are TOML's too, but it leaves some control characters raw.
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return "".join(char if char.isprintable() else f"\\U{ord(char):08X}" for char in text)

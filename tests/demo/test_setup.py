@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import tomli
@@ -49,6 +50,18 @@ def test_the_libraries_beside_libpython_stay_off_the_loaders_path(monkeypatch, t
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     env = triton.slot_settings(tmp_path, find_mpi(5))["env"]
     assert sysconfig.get_config_var("LIBDIR") not in env["LD_LIBRARY_PATH"].split(":")
+
+
+def test_a_stub_gets_this_pythons_library_in_place_of_the_wheels_copy(monkeypatch, tmp_path):
+    ours = tmp_path / "lib" / "libpython3.13.so.1.0"
+    ours.parent.mkdir()
+    ours.touch()
+    monkeypatch.setattr(sysconfig, "get_config_var", lambda name: str(ours.parent))
+    monkeypatch.setattr(triton, "_PYTHON", "3.13")
+    env = triton.slot_settings(tmp_path / "demo", find_mpi(5))["env"]
+    folders = map(Path, env["LD_LIBRARY_PATH"].split(":"))
+    first = next(found for one in folders for found in one.glob("libpython3-*.13.so.1.0"))
+    assert first.resolve() == ours
 
 
 def test_no_rank_could_give_the_answer_alone():

@@ -48,9 +48,10 @@ def slot_settings(folder: Path, mpi: Mpi) -> dict[str, Any]:
     server = packages / "pytriton" / "tritonserver"
     # The stub ignores PYTHONPATH: it takes the environment of the first `python3` on PATH.
     path = [os.path.dirname(sys.executable), *os.get_exec_path()]
-    _link_libpython(folder / "lib")
+    bundled = packages / "nvidia_pytriton.libs"
+    _link_libpython(folder / "lib", bundled)
     # From the new backend folder, $ORIGIN no longer leads to the wheel's libraries.
-    libraries = [str(folder / "lib"), str(packages / "nvidia_pytriton.libs")]
+    libraries = [str(folder / "lib"), str(bundled)]
     if inherited := os.environ.get("LD_LIBRARY_PATH"):
         libraries.append(inherited)
     _make_backend(server, folder / "backends" / "python")
@@ -89,16 +90,20 @@ def _distribution(name: str) -> metadata.Distribution:
         ) from None
 
 
-def _link_libpython(lib: Path) -> None:
+def _link_libpython(lib: Path, bundled: Path) -> None:
     """Without libpython on the loader's path, Triton neither exits nor gets ready.
 
     Its own folder can't go there: a system libpmix beside it would displace Open MPI 5's.
     """
     lib.mkdir(parents=True)
     name = f"libpython{_PYTHON}.so.1.0"
+    # The stub for 3.13 asks for the wheel's own copy, libpython3-HASH.13.so.1.0, which segfaults
+    # with the standard library of a later patch release. So ours takes that name too.
+    copies = [copy.name for copy in bundled.glob(name.replace(".", "-*.", 1))]
     for folder in (sysconfig.get_config_var("LIBDIR"), os.path.join(sys.base_prefix, "lib")):
         if folder and os.path.exists(os.path.join(folder, name)):
-            (lib / name).symlink_to(os.path.join(folder, name))
+            for alias in (name, *copies):
+                (lib / alias).symlink_to(os.path.join(folder, name))
             return
     try:
         ctypes.CDLL(name)

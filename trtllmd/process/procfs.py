@@ -93,10 +93,6 @@ def environment(pid: int) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-def command_line(pid: int) -> list[str]:
-    return os.fsdecode(read(pid, "cmdline")).split("\0")[:-1]
-
-
 def marker(pid: int) -> int | None:
     limit = read(pid, "limits").partition(b"Max file locks")[2].split(None, 1)
     return int(limit[0]) if limit and limit[0].isdigit() else None

@@ -5,6 +5,7 @@ what is left and how to go back. So a daemon that takes over simply runs it agai
 """
 
 import asyncio
+import time
 
 from trtllmd.supervisor.fleet import Fleet, group_of
 from trtllmd.supervisor.judging import Outcome
@@ -42,6 +43,7 @@ class Rollout:
             names = self._next_step()
             if not names:
                 break
+            await self._let_balancer_catch_up(names)
             replaced = {name: self._fleet.blueprints.get(name) for name in names}
             self._amend(done=(*self._journal.done, replaced))
             self._apply(names, "a rollout reached it")
@@ -100,6 +102,17 @@ class Rollout:
 
         return min(map(self._with_holders, self._remaining_in_turn()), key=cost)
 
+    async def _let_balancer_catch_up(self, leaving: set[str]) -> None:
+        """It takes as long to see a replica come back as to see one leave: `drain_delay`."""
+        serving = [r for r in self._fleet.runners.values() if r.life.phase in SERVING]
+        if any(runner.name in leaving for runner in serving):
+            seen = [
+                runner.life.since + runner.current.settings.drain_delay
+                for runner in serving
+                if runner.name in self.results and runner.name not in leaving
+            ]
+            await asyncio.sleep(max(seen, default=0) - time.monotonic())
+
     async def _prove(self, step: Batch) -> None:
         if failed := await self._await_step(step):
             error = f"{failed.name} did not come up: {failed.reason}"
@@ -133,6 +146,7 @@ class Rollout:
         self.error = f"{cause}. The last good version is back."
         while self._journal.done:
             step = self._journal.done[-1]
+            await self._let_balancer_catch_up(set(step))
             fleet.drift |= dict.fromkeys(step, f"rolled back, as {cause}")
             fleet.apply(step, _UNDOING)
             for name in step.keys() & self.results.keys() & fleet.blueprints.keys():

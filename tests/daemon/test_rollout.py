@@ -51,7 +51,8 @@ def test_a_rollout_leaves_other_edits_for_later_and_says_so(node):
     assert versions(node) == ["2", "2", "1"]
     assert node.slot("other")["pid"] == old["other"]["pid"]
     assert [bool(slot["drift"]) for slot in node.by_name().values()] == [False, False, True]
-    assert node.ctl("rollout", "wbe").returncode == 4
+    unknown = node.ctl("rollout", "webb")
+    assert (unknown.returncode, "Did you mean web?" in unknown.stderr) == (4, True)
 
 
 def test_a_rollout_validates_before_it_stops_anything(node):
@@ -178,3 +179,18 @@ def test_a_version_that_exits_with_0_is_no_good_version(node):
     old = node.run({"web": replicas(count=2)}, defaults={"restart": {"policy": "on-failure"}})
     assert node.reload({"web": replicas("--version=2", "--exit=0", count=2)}).returncode == 1
     assert (versions(node), node.slot("web-2")["pid"]) == (["1", "1"], old["web-2"]["pid"])
+
+
+def test_a_replica_that_passes_and_then_crashes_ends_the_rollout(node):
+    old = node.run({"web": replicas()})
+    first, second = node.gate("web-1"), node.gate("web-2")
+    first.open()
+    node.write({"web": replicas("--version=2", f"--gate={node.folder}/{{name}}")})
+    with ThreadPoolExecutor() as pool:
+        rollout = pool.submit(node.ctl, "rollout", "web")
+        second.wait_for_arrival()
+        node.ask("web-1", "/control/exit", code=3)
+        node.wait_slot("web-1", lambda slot: slot["last_failure"])
+        second.open()
+        assert rollout.result().returncode == 1
+    assert (versions(node), node.slot("web-3")["pid"]) == (["1"] * 3, old["web-3"]["pid"])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from trtllmd.common.errors import ConfigError, Problem, Severity
 from trtllmd.common.tasks import first, in_thread
+from trtllmd.common.text import suggest
 from trtllmd.config.load import Config, load_config
 from trtllmd.config.settings import NodeSettings
 from trtllmd.diagnose.signatures import Signatures, load_signatures
@@ -226,5 +227,6 @@ def _mixed(
     """One set as it is on disk, among the others as they run."""
     chosen = {name: new for name, new in on_disk.items() if _belongs(new, only)}
     if not chosen:
-        raise NotFound(f"the config on disk has no replica set or slot {only!r}.")
+        hint = suggest(only, [*on_disk, *map(group_of, on_disk.values())])
+        raise NotFound(f"the config on disk has no replica set or slot {only!r}.{hint}")
     return {name: old for name, old in current.items() if not _belongs(old, only)} | chosen

@@ -7,6 +7,7 @@ what is left and how to go back. So a daemon that takes over simply runs it agai
 import asyncio
 import time
 
+from trtllmd.supervisor.causes import GPU_FAULT
 from trtllmd.supervisor.fleet import Fleet, group_of
 from trtllmd.supervisor.judging import Outcome
 from trtllmd.supervisor.machine import SERVING, StartAsked
@@ -24,6 +25,7 @@ class Rollout:
         self.results: dict[str, Result] = {}  # of the slots that were rolled
         self.skipped: set[str] = set()
         self.error: str | None = None
+        self._proven: dict[str, int] = {}  # the launch that passed
 
     @property
     def _journal(self) -> Journal:
@@ -44,6 +46,10 @@ class Rollout:
             if not names:
                 break
             await self._let_balancer_catch_up(names)
+            if relapsed := self._relapsed():
+                self.results[relapsed.name] = relapsed
+                self._give_up(f"{relapsed.name} failed on the new version: {relapsed.reason}")
+                break
             replaced = {name: self._fleet.blueprints.get(name) for name in names}
             self._amend(done=(*self._journal.done, replaced))
             self._apply(names, "a rollout reached it")
@@ -115,10 +121,24 @@ class Rollout:
 
     async def _prove(self, step: Batch) -> None:
         if failed := await self._await_step(step):
-            error = f"{failed.name} did not come up: {failed.reason}"
-            self._site.events.add("daemon", f"rolling back: {error}", warning=True)
-            self._amend(error=error)
-            self._fleet.commit()
+            self._give_up(f"{failed.name} did not come up: {failed.reason}")
+        for name in step:
+            if (runner := self._fleet.runners.get(name)) and runner.launch:
+                self._proven[name] = runner.launch.record.number
+
+    def _relapsed(self) -> Result | None:
+        """A replica of the present set that passed, and has since failed by its own fault."""
+        for name in (name for step in self._journal.done for name in step if name in self._proven):
+            runner = self._fleet.runners[name]
+            failure = runner.history.last_failure
+            if failure and failure.launch >= self._proven[name] and failure.id != GPU_FAULT:
+                return result(runner, False, failure.cause, failure)
+        return None
+
+    def _give_up(self, error: str) -> None:
+        self._site.events.add("daemon", f"rolling back: {error}", warning=True)
+        self._amend(error=error)
+        self._fleet.commit()
 
     async def _await_step(self, step: Batch) -> Result | None:
         """The first result that is not good."""

@@ -80,3 +80,15 @@ def test_slow_and_numerous_clients_lock_no_one_out(node):
         node.wait_state("a", "ready", other_than_pid=old["pid"])
         assert clients[0].recv(1) == b""
         assert len(os.listdir(f"/proc/{node.daemon_pid}/fd")) < 200
+
+
+def test_followers_leave_room_for_commands(node):
+    node.run({"a": server.slot()})
+    with contextlib.ExitStack() as stack:
+        answers = []
+        for _ in range(130):
+            client = stack.enter_context(connect(node))
+            client.sendall(b"GET /v1/events?follow=1 HTTP/1.0\r\n\r\n")
+            answers.append(int(client.recv(100).split()[1]))
+        assert answers == [200] * 96 + [409] * 34
+        assert node.ctl("restart", "a").returncode == 0

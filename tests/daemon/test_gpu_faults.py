@@ -186,7 +186,7 @@ def test_a_cordon_outlives_the_daemon_and_its_card_is_left_alone(node, nvml):
     until(lambda: not nvml.holders(2), "the card to be let go")
     assert nvml.handles(2) == taken
 
-    assert "may be used again" in said(node, "uncordon", 2)
+    assert "is no longer cordoned" in said(node, "uncordon", 2)
     node.wait_state("a", "ready")
     node.stop()
     node.run()

@@ -23,6 +23,7 @@ from trtllmd.supervisor.runner import Runner
 R = TypeVar("R", bound=Record)
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MOST_LINES = 100_000
+_MOST_STREAMS = 96  # of the socket's 128 connections, so that commands always get in
 
 
 class BadRequest(Exception):
@@ -54,6 +55,7 @@ class _Cordon(Record):
 class Routes:
     def __init__(self, node: Node, views: Views, upgrade: Callable[[int | None], Awaitable[Json]]):
         self._node, self._views, self._upgrade = node, views, upgrade
+        self._streams = 0
 
     def public(self) -> list[web.RouteDef]:
         return [
@@ -141,13 +143,13 @@ class Routes:
             rank = None  # without mpirun nothing is tagged, and all is rank 0's
         follow, cursor = _flag(request, "follow"), request.query.get("cursor")
         lines = streams.log_lines(folder, launch, count, rank, follow, site.redact, cursor)
-        return await _stream(request, lines)
+        return await self._stream(request, lines)
 
     async def _events(self, request: web.Request) -> web.StreamResponse:
         slots = {runner.name for runner in self._node.fleet.find(request.query.getall("slot", []))}
         limit, follow = _number(request, "limit", 100), _flag(request, "follow")
         events = streams.event_lines(self._node.site.events, slots, limit, follow)
-        return await _stream(request, events)
+        return await self._stream(request, events)
 
     async def _command(self, request: web.Request) -> web.Response:
         asked, verb = await _body(request, _Selection), request.match_info["verb"]
@@ -189,6 +191,17 @@ class Routes:
             message, results = await self._node.uncordon(gpu, uid), []
         named = {"index": gpu.index, "uuid": gpu.uuid}
         return web.json_response({"gpu": named, "message": message, **self._views.results(results)})
+
+    async def _stream(
+        self, request: web.Request, pieces: AsyncIterator[bytes]
+    ) -> web.StreamResponse:
+        if self._streams >= _MOST_STREAMS:
+            raise Refused(f"{_MOST_STREAMS} clients are reading logs or events; close some.")
+        self._streams += 1
+        try:
+            return await _send_all(request, pieces)
+        finally:
+            self._streams -= 1
 
     def _asked(self, request: web.Request) -> list[Runner]:
         fleet = self._node.fleet
@@ -235,7 +248,7 @@ def _flag(request: web.Request, name: str) -> bool:
     return request.query.get(name, "0").lower() not in ("0", "false")
 
 
-async def _stream(request: web.Request, pieces: AsyncIterator[bytes]) -> web.StreamResponse:
+async def _send_all(request: web.Request, pieces: AsyncIterator[bytes]) -> web.StreamResponse:
     response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
     response.force_close()
     await response.prepare(request)

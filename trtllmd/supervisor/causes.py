@@ -94,6 +94,14 @@ def not_runnable(program: str, error: str) -> Failure:
     )
 
 
+def undiagnosed() -> Failure:
+    return Failure(
+        id="unknown",
+        cause="it ended, and its log could not be examined",
+        advice="Read `trtllmctl logs SLOT`, and report the error in the daemon's log as a bug.",
+    )
+
+
 def shim_never_ran() -> Failure:
     return Failure(
         id="shim-lost",

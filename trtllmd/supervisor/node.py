@@ -9,7 +9,7 @@ from trtllmd.common.errors import ConfigError
 from trtllmd.common.tasks import first
 from trtllmd.layout.blueprint import Blueprint
 from trtllmd.plan.assignment import AssignedGpu
-from trtllmd.plan.pool import label
+from trtllmd.plan.pool import Pool, label
 from trtllmd.supervisor import machine, outcomes
 from trtllmd.supervisor.events import Entry
 from trtllmd.supervisor.fleet import Fleet, NotFound, Refused
@@ -128,7 +128,10 @@ class Node:
         self.gpus.set_cordon(gpu.uuid, None)
         self.site.spawn(self.gpus.refresh)
         await self.site.flush()
-        return f"{label(gpu)} " + ("may be used again." if was else "was not cordoned.")
+        pool = Pool(self.fleet.inventory)
+        trouble = pool.trouble(gpu) if gpu.uuid in pool.devices else "it is missing"
+        message = f"{label(gpu)} " + ("is no longer cordoned" if was else "was not cordoned")
+        return f"{message}. When last seen: {trouble}." if trouble else f"{message}."
 
     def stop(self, *, force: bool) -> None:
         self.reloader.abandon()

@@ -2,6 +2,8 @@
 
 import time
 
+import structlog
+
 from trtllmd.common.text import printable, shorten
 from trtllmd.diagnose.cause import find_cause
 from trtllmd.diagnose.signatures import Retry
@@ -32,7 +34,11 @@ def living_evidence(launch: Launch) -> list[str]:
 def examine(site: Site, launch: Launch, calm_until: Position) -> tuple[Failure, Retry]:
     """Once the group is gone, and before its cgroup is."""
     record, code = launch.record, launch.group.status().returncode
-    failure, retry = _explain(site, launch, calm_until)
+    try:
+        failure, retry = _explain(site, launch, calm_until)
+    except Exception:  # no fault in a diagnosis may keep a slot from restarting
+        structlog.get_logger().exception("internal error in a diagnosis", slot=launch.name)
+        failure, retry = record.condemned or causes.undiagnosed(), "yes"
     evidence = (*failure.evidence, *launch.gpu_evidence)
     ours = record.condemned is not None  # then the exit status is our own SIGKILL
     details = {

@@ -144,3 +144,23 @@ def test_a_daemon_whose_own_log_is_not_read_goes_on(node):
         node.wait_ready()
         assert node.ctl("restart", "a").returncode == 0
         assert node.stop() == 0
+
+
+def test_the_daemons_log_is_plain_lines_on_a_terminal(node):
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal):
+        prefix = ["sh", "-c", f'exec "$@" 2>{os.ttyname(terminal)}', "sh"]
+        node.run({"a": server.slot()}, prefix=prefix)
+        lines = [shown.readline().decode().strip() for _ in range(3)]
+        assert node.stop() == 0
+    assert [line[len("12:34:56 ") :] for line in lines[1:]] == [
+        "a: starting: it is loading",
+        "a: ready",
+    ]
+
+
+def test_servers_inherit_the_daemons_environment_as_it_was_given(node):
+    node.env.pop("SSL_CERT_DIR", None)
+    node.run({"a": server.slot()}, env={"SSL_CERT_FILE": "/etc/site.pem"})
+    env = node.ask("a", "/info").json["env"]
+    assert (env["SSL_CERT_FILE"], env.get("SSL_CERT_DIR")) == ("/etc/site.pem", None)

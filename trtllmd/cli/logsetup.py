@@ -36,6 +36,14 @@ class _Stderr(logging.Handler):
                     line = line[os.write(2, line) :]
 
 
+def _for_people(_logger: object, _method: str, entry: structlog.typing.EventDict) -> str:
+    parts = [] if entry["level"] == "info" else [entry["level"]]
+    parts += [entry["slot"]] if "slot" in entry else []
+    caller = f" (uid {entry['uid']})" if "uid" in entry else ""
+    line = f"{entry['timestamp']} {': '.join([*parts, entry['event']])}{caller}"
+    return f"{line}\n{entry['exception']}" if "exception" in entry else line
+
+
 def configure_logging() -> None:
     """Our libraries' messages take the same form."""
     terminal = os.isatty(2)
@@ -45,11 +53,7 @@ def configure_logging() -> None:
         structlog.processors.TimeStamper(stamp, utc=not terminal),
         structlog.processors.format_exc_info,  # plain: a prettier one would show local variables
     ]
-    renderer: structlog.typing.Processor = structlog.processors.JSONRenderer()
-    if terminal:
-        renderer = structlog.dev.ConsoleRenderer(
-            colors="NO_COLOR" not in os.environ, exception_formatter=structlog.dev.plain_traceback
-        )
+    renderer = _for_people if terminal else structlog.processors.JSONRenderer()
     wrapper = structlog.stdlib.ProcessorFormatter
     handler = _Stderr()
     handler.setFormatter(

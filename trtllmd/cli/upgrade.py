@@ -12,7 +12,7 @@ from trtllmd.supervisor import startup
 from trtllmd.supervisor.fleet import Refused
 
 _PATIENCE = 120.0
-_ENTRY_POINTS = ("trtllmd.cli.daemon", "trtllmd.process.shim", "trtllmd.process.keeper")
+_NEEDED = ("cli.daemon", "cli.service", "process.shim", "process.keeper")
 
 
 def try_new_code(charge: Charge) -> str:
@@ -37,8 +37,8 @@ def try_new_code(charge: Charge) -> str:
 def main() -> int:
     """In the new code: can it start, and does it accept the config and the state?"""
     charge = Charge.load(sys.argv[1])
-    for module in _ENTRY_POINTS:
-        importlib.import_module(module)
+    for module in _NEEDED:
+        importlib.import_module(f"trtllmd.{module}")
     try:
         startup.check_takeover(charge.config, charge.runtime_dir or "")
     except ConfigError as error:

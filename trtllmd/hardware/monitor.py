@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from trtllmd.common.memory import settle
 from trtllmd.hardware.survey import survey
 from trtllmd.hardware.watch import Watch
 
@@ -39,6 +40,7 @@ class _Monitor:
     def watch(self, **job: Any) -> None:
         watch = Watch(report=lambda fault: self._send(fault=fault), **job)
         self.start(watch.follow_events)
+        settle()
         while self.requests.get():
             self._send(answer=watch.usage())
 

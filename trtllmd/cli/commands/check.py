@@ -3,10 +3,10 @@
 import argparse
 import json
 import os
-import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from trtllmd.cli.ctl.output import show_errors
 from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.secrets import Redactor
 from trtllmd.common.text import plural, printable
@@ -42,8 +42,7 @@ class Review:
 
     def print_problems(self) -> None:
         # Replicas have the same problems.
-        for line in dict.fromkeys(map(str, self.problems)):
-            print(printable(self.redact(line)), file=sys.stderr)
+        show_errors(map(self.redact, dict.fromkeys(map(str, self.problems))))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -189,3 +189,14 @@ def test_any_log_gives_a_few_short_clean_lines(data, returncode, served):
     found = diagnose(data, returncode, served=served)
     assert found.cause and found.advice and len(found.evidence) <= 8
     assert all(len(line) <= 300 and "\x1b" not in line for line in found.evidence)
+
+
+def test_an_abort_is_known_even_if_mpirun_garbles_its_report():
+    found = diagnose(
+        b"[1,2]<stdout>:bad weights\n"
+        b"[n:31] [[5988,0],0] ORTE_ERROR_LOG: Out of resource in file show_help.c at line 507\n"
+        b"[1,2]<stderr>:[n:47] [0] func:/lib/libopen-pal.so(opal_backtrace_buffer+0x36) [0x7f45]\n"
+        b"[1,2]<stderr>:[n:47] [1] func:/lib/libmpi.so.40(ompi_mpi_abort+0x15f) [0x7f45]\n"
+    )
+    assert (found.cause, found.rank) == ("rank 2 called MPI_Abort", 2)
+    assert found.evidence[:-1] == ["[rank 2] bad weights"]

@@ -17,6 +17,7 @@ _REPORT = re.compile(
     rf"|Process name: \[\S{{1,200}},(?P<exited>{_NUMBER})\] Exit code: (?P<code>{_NUMBER})"
 )
 _ABORT = re.compile(rf"MPI_ABORT was invoked on rank ({_NUMBER})")
+_ABORT_FRAME = "(ompi_mpi_abort+"
 _RULE = "-" * 74
 _LONGEST_BOX = 12
 
@@ -43,8 +44,11 @@ def final_report(lines: Sequence[Line]) -> Report | None:
 
 def abort_report(line: Line) -> Report | None:
     """Open MPI 4 reports an abort when it happens, and says nothing more at the end."""
-    found = _ABORT.search(line.text)
-    return Report(int(found[1]), line.text) if found else None
+    if found := _ABORT.search(line.text):
+        return Report(int(found[1]), line.text)
+    if line.rank is not None and _ABORT_FRAME in line.text:
+        return Report(line.rank, f"rank {line.rank} printed a stack trace from MPI_Abort")
+    return None
 
 
 def without_boxes(lines: Sequence[Line]) -> list[Line]:

@@ -35,6 +35,7 @@ RESERVED = {
     "NCCL_RAS_ADDR": "Remove it: each slot gets its own.",
     "PMIX_SERVER_NSPACE": "Remove it: each slot gets its own.",
     "OMPI_MCA_odls_base_sigkill_timeout": "Use the key stop_timeout.",
+    "OMPI_MCA_opal_abort_print_stack": "Remove it: it tells which rank has aborted.",
     **dict.fromkeys(_MPI_FOLDERS, "Remove it: each slot gets a private folder."),
 }
 

@@ -46,6 +46,9 @@ def job_env(job: str) -> dict[str, str]:
         "PMIX_SERVER_NSPACE": job,
         # When a rank dies, version 4 otherwise sleeps 2 s before it ends the others.
         "OMPI_MCA_odls_base_sigkill_timeout": "0",
+        # Version 4.1 often garbles its own report of an MPI_Abort (14 of 48 on 4.1.4), and the rank
+        # is then unknown. With this the rank says so itself.
+        "OMPI_MCA_opal_abort_print_stack": "1",
     }
 
 

@@ -3,6 +3,8 @@ VENV ?= .venv
 PYTHON ?= $(shell test -x $(VENV)/bin/python && echo $(VENV)/bin/python || echo python3)
 PYTEST_ARGS ?=
 SEED ?= 1
+# More than the cores: tests spend much of their time waiting for servers.
+JOBS ?= $(shell expr $$(nproc) + 2)
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
@@ -34,7 +36,7 @@ demo: $(DEMO) ## three real Triton groups on virtual GPUs
 	@$(BIN)/trtllmd demo
 
 test: $(DEV) ## all that needs no GPU, no root and no large download
-	$(PYTEST) -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST) -n $(JOBS) --maxprocesses 8 --dist worksteal
 
 lint: $(DEV) ## ruff and mypy
 	$(BIN)/ruff check .

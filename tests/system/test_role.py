@@ -40,10 +40,10 @@ class Fleet:
         box.write("/root/vault-password", "password")
         vault = box.run("/opt/ansible/bin/ansible-vault", "encrypt_string", "-n", "vault", VAULTED)
         box.write("/root/vault.yml", vault[vault.index("vault:") :])
-        box.run("sh", "-ec", "cp -r /src /root/work; useradd alice")
+        box.run("sh", "-ec", "cp -r /src /root/code; useradd alice")
         env = {**STRINGS, "HF_TOKEN": SECRET, "API_KEY": "{{ vault }}"}
         self.variables = {
-            "trtllmd_wheel": box.build_wheel("/root/work", "/root/dist"),
+            "trtllmd_wheel": box.build_wheel("/root/code", "/root/dist"),
             "trtllmd_node": box.node | {"mpirun": None},  # found only on the service's PATH
             "trtllmd_unit_settings": [f"Environment=PATH={dirname(box.node['mpirun'])}:/usr/bin"],
             "trtllmd_defaults": {"health": {"timeout": "30s"}, "memory_max": None},
@@ -80,19 +80,19 @@ class Fleet:
 
     def set_version(self, version):
         edit = f's/^__version__ = .*/__version__ = "{version}"/'
-        self.box.run("sed", "-i", edit, "/root/work/trtllmd/__init__.py")
+        self.box.run("sed", "-i", edit, "/root/code/trtllmd/__init__.py")
 
     def build(self, version, wheel_version):
         """A wheel whose code reports `version`, whatever the number in its name."""
         self.set_version(version)
         fixed = f's/^dynamic = .*/version = "{wheel_version}"/; /^version = {{ attr/d'
-        self.box.run("sh", "-ec", f"sed '{fixed}' /src/pyproject.toml >/root/work/pyproject.toml")
-        return self.box.build_wheel("/root/work", "/root/dist")
+        self.box.run("sh", "-ec", f"sed '{fixed}' /src/pyproject.toml >/root/code/pyproject.toml")
+        return self.box.build_wheel("/root/code", "/root/dist")
 
     def commit(self, version):
         self.set_version(version)
-        git = "git -C /root/work -c user.name=Test -c user.email=test@localhost"
-        self.box.run("rm", "-rf", "/root/work/build")
+        git = "git -C /root/code -c user.name=Test -c user.email=test@localhost"
+        self.box.run("rm", "-rf", "/root/code/build")
         self.box.run("sh", "-ec", f"{git} init; {git} add .; {git} commit -m {version}")
 
     def running_version(self):
@@ -174,7 +174,7 @@ def test_a_new_version_and_a_new_slot_restart_no_server(fleet):
 
 def test_code_that_cannot_run_is_taken_back(fleet):
     before = fleet.running_version(), fleet.servers()
-    module = "/root/work/trtllmd/process/shim.py"
+    module = "/root/code/trtllmd/process/shim.py"
     fleet.box.write(module, "raise SystemExit('a broken build')")
     wheel = fleet.build("99.1", "99.1")
     fleet.box.run("cp", "/src/trtllmd/process/shim.py", module)
@@ -190,7 +190,7 @@ def test_a_new_git_revision_restarts_no_server(fleet):
     fleet.commit("99.2")
     # A password in a URL. pip is told to use no index, so it does not go there.
     index = ["--no-index", f"--index-url=http://user:{SECRET}@127.0.0.1:1/"]
-    fleet.adopt(trtllmd_wheel="", trtllmd_git_url="file:///root/work", trtllmd_pip_args=index)
+    fleet.adopt(trtllmd_wheel="", trtllmd_git_url="file:///root/code", trtllmd_pip_args=index)
     assert fleet.running_version() == "99.2"
     fleet.commit("99.3")
     assert fleet.converge() > 0

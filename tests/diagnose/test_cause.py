@@ -63,10 +63,14 @@ def test_real_logs(name, returncode, cause, rank, shown):
     ],
 )
 def test_a_real_mpirun_names_the_rank(major, death, cause):
-    script = f'if [ $OMPI_COMM_WORLD_RANK = 1 ]; then echo "last words"; {death}; fi; exec sleep 60'
+    # Open MPI 4 may not report a rank that dies during the launch. Stdin flows only after it.
+    dying = f'read go; echo "last words"; {death}'
+    script = f"if [ $OMPI_COMM_WORLD_RANK = 1 ]; then {dying}; fi; exec sleep 60"
     mpirun = [find_mpi(major).mpirun, "--allow-run-as-root", "--oversubscribe", "--tag-output"]
+    mpirun += ["--stdin", "1"]
     ran = subprocess.run(
         ["env", "OMPI_MCA_odls_base_sigkill_timeout=0", *mpirun, "-n", "2", "sh", "-c", script],
+        input=b"go\n",
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     )

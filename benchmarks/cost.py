@@ -39,7 +39,7 @@ def status():
 def logs():
     for label, buffer in (("in 8 KiB writes", 8192), ("a write a line", 0)):
         ours, theirs = medians(
-            3, lambda b=buffer: _log_cpu(b, True), lambda b=buffer: _log_cpu(b, False)
+            7, lambda b=buffer: _log_cpu(b, True), lambda b=buffer: _log_cpu(b, False)
         )
         yield versus(f"CPU for 200 MB of log lines, {label}", ours, "supervisord", theirs, 0.5)
 

@@ -2,7 +2,6 @@ import os
 import signal
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 import structlog
@@ -21,7 +20,7 @@ from tests.support.examples import examples  # noqa: E402
 from tests.support.sampling import left_out  # noqa: E402
 from tests.support.simulation import Simulation  # noqa: E402
 from tests.support.triton import Triton, find_mpi  # noqa: E402
-from tests.support.virtual_time import InlineThread, VirtualLoop  # noqa: E402
+from tests.support.virtual_time import VirtualLoop  # noqa: E402
 from trtllmd.common import tasks  # noqa: E402
 
 compile_checkout()
@@ -43,7 +42,6 @@ def make_node():
 
     def make():
         nodes.append(Node())
-        nodes[-1].env["SSL_CERT_FILE"] = os.devnull  # aiohttp reads every CA at import, twice
         return nodes[-1]
 
     yield make
@@ -64,7 +62,7 @@ def sim(tmp_path, monkeypatch):
     errors = simulation.errors
     loop.set_exception_handler(lambda _, context: errors.append(context))
     monkeypatch.setattr(time, "monotonic", loop.time)
-    monkeypatch.setattr(tasks, "threading", SimpleNamespace(Thread=InlineThread))
+    monkeypatch.setattr(tasks, "run_in_thread", lambda work: work())  # so that none takes time
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def keep_errors(_logger, _level, entry):

@@ -40,13 +40,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         return ready
 
 
-class InlineThread:
-    """For `threading.Thread`: a simulated hour makes thousands of calls, and none takes time."""
-
-    def __init__(self, target, daemon):
-        self.start = target
-
-
 class _Selector(selectors.DefaultSelector):
     def __init__(self, wait):
         super().__init__()

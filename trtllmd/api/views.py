@@ -137,7 +137,7 @@ class Views:
         if (front := settings.front) is None:
             return None
         return {
-            "address": front.address or settings.address,
+            "address": settings.front_address,
             "port": front.port,
             "grpc_port": front.grpc_port,
             "waiting": fronts.counts.get(name, Counts()).waiting,

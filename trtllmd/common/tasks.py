@@ -1,27 +1,13 @@
 """asyncio helpers."""
 
 import asyncio
-import queue
-import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from trtllmd.common.threads import run_in_thread
+
 T = TypeVar("T")
-_SPARE_THREADS = 2
-_for_spares: "queue.SimpleQueue[Callable[[], None]]" = queue.SimpleQueue()
-
-
-def keep_spare_threads() -> None:
-    """They do the work of `in_thread` while a server has used up this user's threads."""
-
-    def serve() -> None:
-        while True:
-            _for_spares.get()()
-
-    with suppress(RuntimeError):
-        for _ in range(_SPARE_THREADS):
-            threading.Thread(target=serve, daemon=True).start()
 
 
 def in_thread(call: Callable[..., T], *args: Any, **kwargs: Any) -> "asyncio.Future[T]":
@@ -42,10 +28,7 @@ def in_thread(call: Callable[..., T], *args: Any, **kwargs: Any) -> "asyncio.Fut
         with suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(deliver, *outcome)
 
-    try:
-        threading.Thread(target=work, daemon=True).start()
-    except RuntimeError:
-        _for_spares.put(work)
+    run_in_thread(work)
     return future
 
 

@@ -10,7 +10,7 @@ def config_text(
     node: Mapping[str, Any], defaults: Mapping[str, Any], slots: Mapping[str, Mapping[str, Any]]
 ) -> str:
     tables = {"node": node, "defaults": defaults}
-    tables |= {f"slots.{_key(name)}": settings for name, settings in slots.items()}
+    tables |= {f"slots.{toml_key(name)}": settings for name, settings in slots.items()}
     return "\n".join(
         f"[{header}]\n" + "".join(f"{line}\n" for line in _assignments(table))
         for header, table in tables.items()
@@ -22,13 +22,13 @@ def _assignments(table: Mapping[str, Any]) -> list[str]:
     lines = []
     for key, value in table.items():
         if isinstance(value, Mapping):
-            lines += [f"{_key(key)}.{line}" for line in _assignments(value)]
+            lines += [f"{toml_key(key)}.{line}" for line in _assignments(value)]
         elif value is not None:
-            lines.append(f"{_key(key)} = {toml_value(value)}")
+            lines.append(f"{toml_key(key)} = {toml_value(value)}")
     return lines
 
 
-def _key(key: str) -> str:
+def toml_key(key: str) -> str:
     return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else toml_value(key)
 
 

@@ -189,10 +189,6 @@ class FrontSettings(Record):
     ] = None
     hold: Annotated[float, Key(DELAY, "How long a request may wait for a server.")] = 300.0
 
-    @property
-    def ports(self) -> dict[str, int]:
-        return {"port": self.port} | ({"grpc_port": self.grpc_port} if self.grpc_port else {})
-
 
 class OnDemandSettings(Record):
     enabled: Annotated[
@@ -384,6 +380,16 @@ class SlotSettings(Record):
         HookSettings()
     )
 
+    @property
+    def front_address(self) -> str:
+        return (self.front and self.front.address) or self.address
+
+    @property
+    def front_ports(self) -> dict[str, int]:
+        """By their keys."""
+        ports = {"port": self.front.port, "grpc_port": self.front.grpc_port} if self.front else {}
+        return {key: port for key, port in ports.items() if port}
+
 
 class NodeSettings(Record):
     runtime_dir: Annotated[str, Key(PATH, "Holds control.sock. As a service, /run/trtllmd.")]
@@ -463,6 +469,7 @@ class NodeSettings(Record):
 
 
 NODE_KEYS = keys_of(NodeSettings)
+FOLDER_KEYS = ("runtime_dir", "state_dir", "log_dir")  # a running daemon has these locked
 # `replicas` is no field: a replica's own settings don't change when its set grows.
 SLOT_KEYS = keys_of(SlotSettings) | {
     "replicas": Key(integer(1, MAX_SLOTS), "Makes N slots, NAME-1 to NAME-N.")

@@ -14,12 +14,11 @@ from pathlib import Path
 from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.files import is_our_folder
 from trtllmd.common.folder_calls import Call, FolderCalls, Hung
-from trtllmd.config.settings import NodeSettings
+from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.host import procfs
 from trtllmd.state.paths import Paths
 from trtllmd.state.warnings import Warnings
 
-KEYS = ("runtime_dir", "state_dir", "log_dir")
 _LOCK = "trtllmd.lock"
 _INTERVAL = 5.0
 
@@ -41,7 +40,7 @@ class Folders:
         Unless it `must`, a sick folder is left to `keep`: there are servers to look after.
         """
         hung = list(hung)
-        for key in KEYS:
+        for key in FOLDER_KEYS:
             folder = getattr(self._node, key)
             try:
                 if folder in hung:

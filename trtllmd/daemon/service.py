@@ -20,13 +20,14 @@ from trtllmd.api.server import MetricsListener
 from trtllmd.api.views import DaemonFacts, Views
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.memory import settle
-from trtllmd.common.tasks import first, in_thread, keep_spare_threads
+from trtllmd.common.tasks import first, in_thread
 from trtllmd.common.terminal import show_errors
 from trtllmd.common.text import printable
-from trtllmd.config.settings import NodeSettings
+from trtllmd.common.threads import keep_spare_threads
+from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.daemon import startup
 from trtllmd.daemon.control_socket import ControlSocket
-from trtllmd.daemon.folders import KEYS, Folders, Occupied
+from trtllmd.daemon.folders import Folders, Occupied
 from trtllmd.daemon.keeper import HANDLED, KeeperState
 from trtllmd.daemon.lifeline import Lifeline
 from trtllmd.daemon.logsetup import configure_logging
@@ -157,7 +158,7 @@ class Daemon:
         node.begin(start.config)
         for warning in start.found.warnings:
             node.warnings.add(warning)
-        for key in KEYS:
+        for key in FOLDER_KEYS:
             on_sound = partial(self._on_folder_sound, key)
             keep = partial(self._folders.keep, key, node.warnings, on_sound)
             node.tasks.spawn(keep, repeatable=True)

@@ -11,6 +11,7 @@ from pydantic import Field, StrictBool, ValidationError, field_validator
 from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.record import Record
 from trtllmd.common.text import suggest
+from trtllmd.config.locator import TooDeep, locate_keys
 from trtllmd.logs.lines import Line, parse, squeezed
 
 RetryRule = Literal["yes", "never", "once", "when-clear", "if-holder"]
@@ -132,14 +133,14 @@ def _load_file(
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read()
-        tables = tomli.loads(text)
+        lines, tables = locate_keys(text), tomli.loads(text)
     except OSError as error:
         problems.append(Problem(f"can't read these signatures: {error.strerror}.", path))
         return {}
     except tomli.TOMLDecodeError as error:
         problems.append(Problem(f"not valid TOML: {error.msg}.", path, error.lineno))
         return {}
-    except (ValueError, RecursionError):
+    except (ValueError, TooDeep):
         problems.append(Problem("not a TOML file in UTF-8.", path))
         return {}
 
@@ -147,7 +148,7 @@ def _load_file(
     for name, table in tables.items():
         if not isinstance(table, dict) or not _ID.fullmatch(name) or "id" in table:
             message = "a signature is a table like [my-id], named in letters, digits and `-_.`."
-            problems.append(Problem(message, path, _line_of(text, name), name))
+            problems.append(Problem(message, path, lines.get((name,), 0), name))
             continue
         inherited = built_in[name].model_dump() if name in built_in else {"id": name}
         try:
@@ -155,7 +156,7 @@ def _load_file(
         except ValidationError as error:
             for detail in error.errors():
                 key = str(detail["loc"][0])
-                line = _line_of(text, name, key)
+                line = lines.get((name, key), lines.get((name,), 0))
                 problems.append(Problem(_explain(detail, key), path, line, f"{name}.{key}"))
     return signatures
 
@@ -167,17 +168,3 @@ def _explain(detail: Any, key: str) -> str:
         return "missing: every signature needs `match`, `cause` and `advice`."
     message: str = detail["msg"]
     return message.removeprefix("Value error, ").replace("Input should", "must") + "."
-
-
-def _line_of(text: str, name: str, key: str = "") -> int:
-    """The line of `key` in the table `name`, or else of the table."""
-    found = 0
-    for number, line in enumerate(text.split("\n"), 1):
-        word = re.split(r"[=\]]", line.strip().lstrip("["))[0].strip("\"' \t")
-        if not found and word == name:
-            found = number
-        elif found and line.lstrip().startswith("["):
-            break
-        elif found and key and word == key:
-            return number
-    return found

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtllmd.common.folders import SHM_DIR
 from trtllmd.common.units import format_size, parse_ranges
-from trtllmd.config.settings import NodeSettings
+from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.doctor.finding import Finding
 from trtllmd.host.cgroup import own_cgroup
 from trtllmd.host.executables import find_executable
@@ -127,7 +127,7 @@ def port_range(
 
 
 def folders(node: NodeSettings) -> Finding:
-    for key in ("runtime_dir", "state_dir", "log_dir"):
+    for key in FOLDER_KEYS:
         path = existing = getattr(node, key)
         while not os.path.lexists(existing):
             existing = os.path.dirname(existing)

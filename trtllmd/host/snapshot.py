@@ -8,9 +8,9 @@ import os
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
 
 from trtllmd.common.text import printable
+from trtllmd.host import procfs
 
 _SAMPLE_SECONDS = 0.1
 _MOST_PROCESSES = 40
@@ -25,19 +25,13 @@ _STATES = {
 }
 
 
-class _Stat(NamedTuple):
-    name: str
-    state: str
-    ticks: int
-
-
 def snapshot(pids: Sequence[int], ranks: Mapping[int, int]) -> list[str]:
     """One line a process: the stopped and stuck ones first, then by rank."""
     began = time.monotonic()
-    earlier = {pid: _stat(pid) for pid in pids}
+    earlier = {pid: procfs.find(pid) for pid in pids}
     time.sleep(_SAMPLE_SECONDS)
     ticks_passed = (time.monotonic() - began) * os.sysconf("SC_CLK_TCK")
-    later = {pid: _stat(pid) for pid in pids}
+    later = {pid: procfs.find(pid) for pid in pids}
     odd = {pid for pid, stat in later.items() if stat and stat.state not in "RS"}
     ordered = sorted(pids, key=lambda pid: (pid not in odd, pid not in ranks, ranks.get(pid, 0)))
     lines = []
@@ -47,7 +41,7 @@ def snapshot(pids: Sequence[int], ranks: Mapping[int, int]) -> list[str]:
         if first is None or now is None:
             lines.append(f"{who}: gone")
             continue
-        channel = _read(pid, "wchan")
+        channel = procfs.read(pid, "wchan").decode(errors="replace")
         where = f" in {channel}" if channel not in ("", "0") else ""
         cpu = (now.ticks - first.ticks) / ticks_passed
         state = _STATES.get(now.state, now.state)
@@ -61,20 +55,3 @@ def stopped_rank(lines: Iterable[str]) -> int | None:
     """The rank that a snapshot shows stopped, if it is the only one."""
     ranks = {int(found[1]) for found in map(_STOPPED.match, lines) if found}
     return ranks.pop() if len(ranks) == 1 else None
-
-
-def _stat(pid: int) -> _Stat | None:
-    # The name is in parentheses and may hold any character. Fields are numbered in proc(5).
-    head, _, rest = _read(pid, "stat").rpartition(") ")
-    if not head:
-        return None
-    field = dict(enumerate(rest.split(), 3))
-    return _Stat(head.partition("(")[2], field[3], int(field[14]) + int(field[15]))
-
-
-def _read(pid: int, name: str) -> str:
-    try:
-        with open(f"/proc/{pid}/{name}", errors="replace") as file:
-            return file.read()
-    except OSError:
-        return ""

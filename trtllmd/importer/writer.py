@@ -1,8 +1,6 @@
 """Writes a slot as TOML."""
 
-import re
-
-from trtllmd.common.toml import toml_value
+from trtllmd.common.toml import toml_key, toml_value
 from trtllmd.importer.found import Keys
 
 _ORDER = (
@@ -17,20 +15,16 @@ _WIDTH = 100
 def table(name: str, line: int, keys: Keys, comments: dict[str, str]) -> str:
     ports = [f"{key[6:]} = {toml_value(v)}" for key, v in keys.items() if key.startswith("ports.")]
     is_short = sum(key.startswith("container.") for key in keys) == 1
-    lines = [f"[slots.{_key(name)}]  # from line {line}"]
+    lines = [f"[slots.{toml_key(name)}]  # from line {line}"]
     for key in sorted(keys, key=lambda key: _ORDER.index(key.partition(".")[0])):
         if not key.startswith("ports."):
             path = ["container"] if is_short and key == "container.image" else key.split(".", 1)
             comment = f"  # {comments[key]}" if key in comments else ""
-            lines.append(_assignment(".".join(map(_key, path)), keys[key]) + comment)
+            lines.append(_assignment(".".join(map(toml_key, path)), keys[key]) + comment)
         elif ports:
             lines.append(f"ports = {{ {', '.join(ports)} }}")
             ports = []
     return "".join(f"{line}\n" for line in lines)
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else toml_value(name)
 
 
 def _assignment(key: str, value: object) -> str:

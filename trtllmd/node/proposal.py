@@ -10,7 +10,7 @@ from trtllmd.common.tasks import first, in_thread, sleep_awake
 from trtllmd.common.text import suggest
 from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import KnownSecrets
-from trtllmd.config.settings import NodeSettings
+from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.diagnose.signatures import Signatures, load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.monitor_client import read_inventory
@@ -27,7 +27,6 @@ from trtllmd.plan.diff import Change, compare, edited_keys
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.records import Batch, Version
 
-_FOLDERS = ("runtime_dir", "state_dir", "log_dir")
 _GLANCE = 2.0
 _NVML_PATIENCE = 5.0
 _PLANNING_PATIENCE = 120.0
@@ -206,7 +205,7 @@ class Proposer:
                     key=f"node.{key}",
                 )
             )
-            for key in _FOLDERS
+            for key in FOLDER_KEYS
             if getattr(config.node, key) != getattr(self._config.node, key)
         ]
 

@@ -92,12 +92,10 @@ class Safeguards:
         }
         problems = []
         for new in {new.set_name: new for new in target.values()}.values():
-            front = new.settings.front
-            for key, port in front.ports.items() if front else ():
-                assert front
+            for key, port in new.settings.front_ports.items():
                 holder, cause = holders.get(port), None
                 if holder is None:
-                    address = front.address or new.settings.address
+                    address = new.settings.front_address
                     cause = await self._gate.port_obstacle(address, 0 if port in ours else port)
                 elif holder.name in target and _only_moves(holder, target[holder.name]):
                     cause = f"port {port} is in use by {holder.name}, which would have to restart"

@@ -13,7 +13,7 @@ def front_ports(slots: Iterable[SlotSettings]) -> dict[int, str]:
     """Whose each is. The first slot to name a port has it."""
     found: dict[int, str] = {}
     for slot in slots:
-        for port in slot.front.ports.values() if slot.front else ():
+        for port in slot.front_ports.values():
             found.setdefault(port, _owner(slot))
     return found
 
@@ -26,12 +26,12 @@ def front_problems(
         {node.metrics[1]: "node.metrics"} if node.metrics else {}
     )
     for owner, slot in fronted.items():
-        assert slot.front
-        for key, port in slot.front.ports.items():
+        for key, port in slot.front_ports.items():
             if owners[port] != owner:
                 message = f"port {port} already belongs to {owners[port]}. Choose another."
                 yield Problem(message, key=f"front.{key}", slot=slot.name)
-        if slot.front.grpc_port and "grpc" not in runtime_for(slot, ModelFacts()).port_names:
+        has_grpc = "grpc" in runtime_for(slot, ModelFacts()).port_names
+        if "grpc_port" in slot.front_ports and not has_grpc:
             message = f"{slot.runtime} has no gRPC port. Remove this key."
             yield Problem(message, key="front.grpc_port", slot=slot.name)
     if fronted and files and (cause := unfit(node.haproxy)):

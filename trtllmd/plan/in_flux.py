@@ -51,17 +51,16 @@ def _is_blank(model: Model) -> bool:
 
 
 def _is_being_written(facts: ModelFacts) -> bool:
-    sources = (model.parallelism.source for model in facts.models if model.parallelism)
-    folders = {facts.path or "", *(os.path.dirname(source) for source in sources)}
+    folders = facts.folders or [facts.path or ""]
     first_look = _files(folders)
     time.sleep(_SECONDS_BETWEEN_LOOKS)
     return _files(folders) != first_look
 
 
-def _files(folders: set[str]) -> dict[str, tuple[int, int]]:
+def _files(folders: list[str]) -> dict[str, tuple[int, int]]:
     paths = (
         os.path.join(parent, name)
-        for folder in sorted(filter(os.path.isabs, folders))
+        for folder in filter(os.path.isabs, folders)
         for parent, _, names in os.walk(folder)
         for name in names
     )

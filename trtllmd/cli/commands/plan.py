@@ -58,7 +58,7 @@ def _describe(blueprint: Blueprint, found: Review) -> dict[str, Any]:
         "ports": dict.fromkeys(("http", "grpc", "metrics")) | assignment.ports,
         "front": front
         and {
-            "address": front.address or settings.address,
+            "address": settings.front_address,
             "port": front.port,
             "grpc_port": front.grpc_port,
         },

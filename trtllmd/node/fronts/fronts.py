@@ -162,15 +162,10 @@ class Fronts:
         if journal is None:
             return fronted
         earlier = [*present, *(old for step in reversed(journal.done) for old in step.values())]
-        taken = {port: name for name, one in fronted.items() for port in _ports(one)}
+        taken = {port: name for name, one in fronted.items() for port in one.front_ports.values()}
         return fronted | {
             old.set_name: old.settings
             for old in earlier
-            if old and old.settings.front
-            if all(taken.get(port, old.set_name) == old.set_name for port in _ports(old.settings))
+            if old and (ports := old.settings.front_ports.values())
+            if all(taken.get(port, old.set_name) == old.set_name for port in ports)
         }
-
-
-def _ports(settings: SlotSettings) -> list[int]:
-    front = settings.front
-    return [port for port in (front.port, front.grpc_port) if port] if front else []

@@ -49,7 +49,7 @@ def route_of(
         retry_after = math.ceil(wait or teller.history.stored.last_load_seconds or _RETRY_AFTER)
     return Route(
         name=name,
-        address=front.address or settings.address,
+        address=settings.front_address,
         port=front.port,
         grpc_port=front.grpc_port,
         hold=front.hold,

@@ -1,1 +1,1 @@
-"""Triton Inference ServerTraits."""
+"""Triton Inference Server."""

@@ -17,13 +17,12 @@ from aiohttp.connector import Connection
 
 from trtllmd.common.net import host_and_port
 from trtllmd.common.shortage import SHORTAGES
-from trtllmd.common.tasks import first
+from trtllmd.common.tasks import first, sleep_awake
 
 # Seconds, or what returns when it is time to give up.
 Patience = float | Callable[[], Awaitable[object]]
 _LARGEST_REPLY = 4 * 2**20
 _MOST_KEPT = 256 * 1024
-_SLICES = 8
 _LONGEST_STREAM = 20.0
 # The daemon's own shortages say nothing about the server.
 _OUR_TROUBLE = (*SHORTAGES, errno.EADDRNOTAVAIL)
@@ -157,9 +156,4 @@ class _ResettingConnector(aiohttp.TCPConnector):
 
 
 async def given_up(patience: Patience) -> None:
-    if callable(patience):
-        await patience()
-        return
-    # In slices, so that time in which the daemon was suspended or starved costs only one.
-    for _ in range(_SLICES):
-        await asyncio.sleep(patience / _SLICES)
+    await (patience() if callable(patience) else sleep_awake(patience))

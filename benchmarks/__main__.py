@@ -15,6 +15,7 @@ MEASURES = {
     "logs": cost.logs,
     "idle": cost.idle,
     "front": front.cost,
+    "asleep": cost.asleep,
     "scale": scale.slots,
     "restarts": scale.restarts,
 }

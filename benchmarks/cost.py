@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+import psutil
+
 from benchmarks import peers
 from benchmarks.results import Row, at_most, medians, timed, versus
 from tests.support import server
@@ -13,7 +15,7 @@ from trtllmd.common.units import format_size
 
 SLEEP = ["sleep", "1000"]
 LOG_LINES = 2_000_000  # of 100 bytes
-IDLE_SECONDS = 60
+IDLE_SECONDS, ASLEEP_SECONDS = 60, 10
 PRINTER = """
 import os, sys, time
 while not os.path.exists(sys.argv[1]): time.sleep(0.01)
@@ -88,3 +90,16 @@ def idle():
         target,
         ours <= limit,
     )
+
+
+def asleep():
+    with peers.trtllmd() as node:
+        node.start({name: server.slot(front=node.ports.take(), on_demand=True) for name in "abcd"})
+        time.sleep(6)
+        daemon = node.status()["daemon"]
+        haproxy = psutil.Process(daemon["haproxy_pid"])
+        pids = [daemon["pid"], haproxy.pid, *(worker.pid for worker in haproxy.children())]
+        before = peers.cpu_seconds(pids)
+        time.sleep(ASLEEP_SECONDS)
+        share = (peers.cpu_seconds(pids) - before) / ASLEEP_SECONDS
+    yield Row("4 on-demand slots asleep: share of a core, with HAProxy", f"{share:.1%}")

@@ -14,7 +14,7 @@ from tests.support import server
 from trtllmd.common.units import format_size
 
 WARM_UP = 400  # restarts that fill the bounded histories
-RESTARTS = 1000
+RESTARTS = int(os.environ.get("TRTLLMD_BENCH_RESTARTS", "1000"))
 
 
 def slots():

@@ -38,6 +38,23 @@ def test_requests_wait_until_a_server_comes(rig, a):
     rig.wait_for(waiting=0, waits=2, requests=2, refused=0)
 
 
+def test_a_glance_tells_a_request_that_waits_from_one_that_has_left_the_room(rig, a):
+    def glance():
+        return rig.run(rig.haproxy.may_have_waiting())
+
+    route = rig.route()
+    assert glance()  # it can't tell
+    rig.start(route)
+    assert not glance()
+    held = rig.send(route.port, "/events/x")
+    until(glance, "the request to wait")
+    rig.apply(route, rig.route(name="other"))  # a reload
+    until(glance, "the request to wait in the new worker")
+    rig.apply(replace(route, servers=(a.server,)))
+    assert held.getresponse().readline() == b"data: first\n"
+    assert not glance()
+
+
 def test_a_request_is_refused_once_it_has_waited_for_the_hold(rig):
     route = rig.route(grpc=True, hold=0.2)
     rig.start(route)

@@ -254,6 +254,9 @@ class MemoryProxy:
     async def counts(self):
         return {name: self._counts(name) for name in self.routes}
 
+    async def may_have_waiting(self):
+        return any(self.waiting.values())
+
     def _counts(self, name):
         """Those that wait are answered as soon as there is a server."""
         if self.routes[name].servers or not self.routes[name].holds:

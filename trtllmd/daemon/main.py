@@ -1,14 +1,18 @@
 """Where the daemon begins."""
 
+import gc
 import importlib
 import os
 import sys
 
 
 def main() -> int:
+    gc.disable()  # imports make many objects and next to no garbage
     _import_lightly()
     from trtllmd.daemon.service import serve
 
+    gc.freeze()
+    gc.enable()
     return serve()
 
 

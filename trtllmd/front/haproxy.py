@@ -23,7 +23,7 @@ from trtllmd.front.listeners import obstacles
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.program import locate, unfit
 from trtllmd.front.routes import Counts, FrontError, Route
-from trtllmd.front.worker import Worker, corrections, read_worker, route_of
+from trtllmd.front.worker import Worker, corrections, may_have_waiting, read_worker, route_of
 
 __all__ = ["FrontError", "Haproxy", "unfit"]
 
@@ -78,6 +78,13 @@ class Haproxy:
         """Raises FrontError, soon if HAProxy is not running."""
         async with self._turn:
             return await _settled(self._count, _BLINK)
+
+    async def may_have_waiting(self) -> bool:
+        """Much cheaper than `counts`. True if it can't tell."""
+        with suppress(FrontError):
+            async with self._turn:
+                return await may_have_waiting(self._master)
+        return True
 
     async def _processes(self) -> Processes:
         """After a failed reload, 3.2 lists the worker that still serves as an old one."""

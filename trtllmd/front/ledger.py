@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from trtllmd.front.routes import Counts
-from trtllmd.front.worker import Row, Worker, route_of
+from trtllmd.front.worker import Row, Worker, route_of, waiting
 
 _ENDED = "ended"
 _STATUSES = "1xx", "2xx", "3xx", "4xx", "5xx", "other"
@@ -36,19 +36,15 @@ def updated(ledger: Ledger, workers: Sequence[Worker]) -> Ledger:
 def counts(ledger: Ledger, workers: Sequence[Worker]) -> dict[str, Counts]:
     """Also of a route that was removed, for as long as an old worker has it."""
     in_flight: Totals = {route_of(name): Counter() for one in workers for name in one.backends}
-    waiting: Counter[str] = Counter()
     for worker in workers:
         for server, row in worker.servers.items():
             busy, route = _number(row, "scur"), route_of(server)
             if busy or not (worker.stopping or row["status"].startswith("MAINT")):
                 in_flight[route][worker.entries.get(server, server)] += busy
-        for route in in_flight:
-            entered, left = (worker.tracked.get(f"{way}:{route}", 0) for way in ("in", "out"))
-            waiting[route] += max(0, entered - left)
     totals = _sum(list(ledger.values()))
     return {
         route: Counts(
-            waiting=waiting[route],
+            waiting=sum(waiting(worker.tracked, route) for worker in workers),
             in_flight=dict(servers),
             requests=totals[route]["requests"],
             errors=totals[route]["errors"] + totals[route]["dropped"],

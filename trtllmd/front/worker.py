@@ -71,9 +71,25 @@ async def read_worker(master: Master, pid: int) -> Worker:
         fronts=fronts,
         backends=backends,
         servers=servers,
-        tracked={key: int(count) for key, count in _TRACKED.findall(text)},
+        tracked=_tracked(text),
         rooms={route: tuple(map(int, rest)) for route, *rest in _ROOM.findall(text)},
     )
+
+
+async def may_have_waiting(master: Master) -> bool:
+    """One question will do, as old workers pass their requests to the current one."""
+    text = await master.ask("@1 show table rooms")
+    tracked = _tracked(text)
+    routes = {key.partition(":")[2] for key in tracked}
+    return "# table: rooms" not in text or any(waiting(tracked, route) for route in routes)
+
+
+def waiting(tracked: Mapping[str, int], route: str) -> int:
+    return max(0, tracked.get(f"in:{route}", 0) - tracked.get(f"out:{route}", 0))
+
+
+def _tracked(text: str) -> dict[str, int]:
+    return {key: int(count) for key, count in _TRACKED.findall(text)}
 
 
 def route_of(name: str) -> str:

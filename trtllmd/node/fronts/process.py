@@ -46,6 +46,9 @@ class Proxy(Protocol):
     async def counts(self) -> dict[str, Counts]:
         """Raises FrontError."""
 
+    async def may_have_waiting(self) -> bool:
+        """Whether a request may be waiting at any front. It is cheap."""
+
     async def stop(self, patience: float) -> None:
         """Its requests get so long to finish."""
 
@@ -105,6 +108,9 @@ class HaproxyProcess:
 
     async def counts(self) -> dict[str, Counts]:
         return await self._haproxy.counts() if self._group else {}
+
+    async def may_have_waiting(self) -> bool:
+        return self._group is not None and await self._haproxy.may_have_waiting()
 
     async def stop(self, patience: float) -> None:
         for old in self._retired:

@@ -91,11 +91,22 @@ class Scheduler:
             self._observe(slots, is_counted)
             if not self._plan.is_frozen:
                 self._act(slots, closed if is_counted else frozenset())
-            is_calm = (
-                all(s.phase in SERVING or not s.wanted for s in slots) and not self._fronts.closed
-            )
-            is_calm = is_calm and not any(one.waking for one in self.demands.values())
-            await first(self._news.wait(), timeout=_SLOW if is_calm else _QUICK)
+            await self._rest(slots)
+
+    async def _rest(self, slots: list[Slot]) -> None:
+        """Until the next look. While slots only sleep, a glance for a request will do."""
+        is_settled = not self._fronts.closed and not any(
+            one.waking or one.wake_wished for one in self.demands.values()
+        )
+        resting = [slot.phase for slot in slots if slot.wanted and slot.phase not in SERVING]
+        if is_settled and not resting:
+            await first(self._news.wait(), timeout=_SLOW)
+            return
+        only_sleep = is_settled and set(resting) <= set(ASLEEP)
+        for _ in range(round(_SLOW / _QUICK)):
+            has_news = await first(self._news.wait(), timeout=_QUICK) is not None
+            if has_news or not only_sleep or await self._fronts.proxy.may_have_waiting():
+                return
 
     def _observe(self, slots: list[Slot], is_counted: bool) -> None:
         now = self._now = time.monotonic()

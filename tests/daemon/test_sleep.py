@@ -102,6 +102,22 @@ def test_the_daemon_may_die_inside_any_call(node, guest, cuda, call):
     assert (node.slot("a")["launch"], node.slot("a")["restarts"]) == (1, 0)
 
 
+def test_a_death_during_a_wake_is_a_cold_start_and_no_failure(node, guest, cuda):
+    slot = on_cuda(guest(sleep="checkpoint", restart="never"))
+    node.start({"a": slot})
+    pid = listening(slot["front"]).json["pid"]
+    assert node.ctl("sleep", "a").returncode == 0
+    (cuda / "hold.Restore").touch()
+    with ThreadPoolExecutor() as pool:
+        request = pool.submit(pid_behind, slot)
+        until((cuda / "held").exists, "the restore")
+        os.kill(pid, signal.SIGKILL)
+        assert request.result() != pid
+    (cuda / "hold.Restore").unlink()
+    assert (node.slot("a")["restarts"], node.slot("a")["last_failure"]) == (0, None)
+    assert sum("it starts cold, as it died" in event["message"] for event in node.events()) == 1
+
+
 @pytest.mark.parametrize("fault", ["full", "no CUDA", "no driver"])
 def test_what_the_driver_refuses_loses_no_request(node, guest, cuda, fault):
     slot = guest(sleep="checkpoint") if fault == "no CUDA" else on_cuda(guest(sleep="checkpoint"))

@@ -288,6 +288,12 @@ def _wake(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
     return replace(state, phase=Phase.WAKING, reason=given.reason), Action.RESUME
 
 
+def _start_cold(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
+    """The restore is to blame, and so this is no failure of the server's."""
+    reason = "it starts cold, as it died while it woke from its checkpoint"
+    return replace(state, phase=Phase.KILLING, reason=reason, asked=reason), Action.REST
+
+
 def _explain(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
     return replace(state, reason=given.reason), None
 
@@ -395,7 +401,8 @@ RULES = (
     Rule((Phase.SLEEPING,), (RestartAsked,), _start, _LAUNCHING),
     Rule((Phase.SLEEPING,), (StopAsked, Forced), _stop, (Phase.STOPPED,)),
     Rule(KEPT, (StopAsked, RestartAsked, Forced), _force, (Phase.KILLING,)),
-    _move(KEPT, Exited, Phase.KILLING, Action.REST),
+    _move((Phase.SUSPENDING, Phase.SUSPENDED), Exited, Phase.KILLING, Action.REST),
+    Rule((Phase.WAKING,), (Exited,), _start_cold, (Phase.KILLING,)),
     _move(ENDING, Lingered, Phase.STUCK),
     Rule(ENDING, (Cleared,), _decide, (*_LAUNCHING, *AT_REST)),
 )

@@ -3,12 +3,14 @@ VENV ?= .venv
 PYTHON ?= $(shell test -x $(VENV)/bin/python && echo $(VENV)/bin/python || echo python3)
 PYTEST_ARGS ?=
 SEED ?= 1
+FAULTS ?= 500
 # More than the cores: tests spend much of their time waiting for servers.
 JOBS ?= $(shell expr $$(nproc) + 2)
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
 PYTEST := $(BIN)/python -m pytest $(PYTEST_ARGS)
+CHAOS := TRTLLMD_CHAOS_FAULTS=$(FAULTS) TRTLLMD_CHAOS_SEED=$(SEED)
 # In the stamps' names, so that a change of PYTHON rebuilds the venv.
 TAG := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 EMPTY := $(VENV)/.python-$(TAG)
@@ -27,10 +29,11 @@ PIP += --no-warn-conflicts
 INSTALL_DEMO = $(PIP) --editable . numpy && $(PIP) --no-deps $(DEMO_EXTRA)
 endif
 
-.PHONY: help venv demo test test-quick lint test-gpu test-llama test-containers test-extra test-system chaos bench bench-gpu
+.PHONY: help venv demo test test-quick lint test-gpu test-llama test-containers test-extra test-system
+.PHONY: chaos chaos-containers bench bench-gpu
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 
 venv: $(DEV)
 
@@ -65,8 +68,12 @@ test-extra: $(DEV) ## with real vLLM, and other large downloads
 test-system: $(DEV) ## systemd and Ansible in a container; needs root
 	$(PYTEST) -m system tests/system -n 2 --dist loadfile
 
-chaos: $(DEV) ## 1,000 random faults; SEED=N picks them
-	TRTLLMD_CHAOS_FAULTS=1000 TRTLLMD_CHAOS_SEED=$(SEED) $(PYTEST) tests/chaos --timeout 0
+chaos: $(DEV) ## FAULTS random faults in each of three setups; SEED=N picks them
+	$(CHAOS) $(PYTEST) tests/chaos --timeout 0
+
+chaos-containers: $(DEV) ## the same with Docker and Podman; needs root and micromamba
+	$(BIN)/python -m tests.containers.downloads
+	$(CHAOS) tests/containers/sandbox.sh $(PYTEST) -m containers tests/containers/test_chaos.py
 
 bench: $(DEV) ## trtllmd beside other supervisors
 	$(BIN)/python -m benchmarks

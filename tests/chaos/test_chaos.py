@@ -1,4 +1,4 @@
-"""Random kills, commands, host faults and edits. `make chaos` runs 1,000; SEED picks them."""
+"""Random kills, commands, host faults and edits. `make chaos` runs many; SEED picks them."""
 
 import contextlib
 import http.client
@@ -17,7 +17,7 @@ from tests.support.limits import no_descriptors
 from tests.support.waiting import alive, until
 from trtllmd.common.toml import config_text
 
-FAULTS = int(os.environ.get("TRTLLMD_CHAOS_FAULTS", "30"))
+FAULTS = int(os.environ.get("TRTLLMD_CHAOS_FAULTS", "15"))  # in each test
 SEED = int(os.environ.get("TRTLLMD_CHAOS_SEED", "1"))
 TRICKS = ("--child=double-fork", "--child=clean-env", "--child=hidden", "--shm={shm_prefix}x")
 CHECK_EVERY = 25
@@ -85,9 +85,10 @@ class Chaos:
         )
         self.include.write_text(text[text.index("[slots") :])
 
-    def remove_folder(self):
+    def remove_folder(self, *among):
         node = self.node
-        folder = self.random.choice([node.log_dir, node.log_dir, node.state_dir, node.runtime_dir])
+        among = among or (node.log_dir, node.log_dir, node.state_dir, node.runtime_dir)
+        folder = self.random.choice(among)
         node.wait_daemon()
         shutil.rmtree(folder, ignore_errors=True)
         if folder != node.log_dir:  # with its records gone and the daemon dead, nothing could help
@@ -229,4 +230,4 @@ def endure(chaos, count):
 
 
 def test_no_fault_yields_two_groups_an_orphan_or_a_lost_server(node, mpi):
-    endure(Chaos(node, f"{SEED}/{mpi}"), FAULTS // 2)  # on each Open MPI
+    endure(Chaos(node, f"{SEED}/{mpi}"), FAULTS)

@@ -2,9 +2,9 @@
 
 import contextlib
 import os
-import shutil
 import signal
 
+import psutil
 import pytest
 
 from tests.chaos.test_chaos import CHECK_EVERY, FAULTS, SEED, Chaos
@@ -15,14 +15,16 @@ from tests.support.load import Load
 from tests.support.programs import program
 from tests.support.triton import check_http
 from tests.support.waiting import until
+from trtllmd.groups.local import LAUNCH_VARIABLE
 
 SLEEPERS = ("nap", "doze")
 PROBED = {"inference": server.INFERENCE}
 
 
 class LoadedChaos(Chaos):
-    def __init__(self, node, triton):
-        super().__init__(node, f"{SEED}/load")
+    def __init__(self, node, triton, seed="load", **settings):
+        """`settings` go to one replica set and one sleeper."""
+        super().__init__(node, f"{SEED}/{seed}", **settings)
         self.fronts = {name: node.ports.take() for name in ("tp", "web", "solo", *SLEEPERS)}
         self.versions = dict.fromkeys(self.fronts, 0)
         self.kills = dict.fromkeys(self.fronts, 0)  # each may cost its one client a request
@@ -31,6 +33,7 @@ class LoadedChaos(Chaos):
     def slots(self):
         def slot(name, **settings):
             flag, front = f"--version={self.versions[name]}", self.fronts[name]
+            settings |= self.settings if name in ("web", "nap") else {}
             return server.slot(flag, front=front, health=PROBED, **settings)
 
         slots = {name: slot(name, gpus=[0], on_demand={"min_awake": 1}) for name in SLEEPERS}
@@ -48,7 +51,8 @@ class LoadedChaos(Chaos):
     def strike(self):
         faults = [self.kill_process] * 3 + [self.command] * 3 + [self.reload] * 3
         faults += [self.kill_daemon] * 2 + [self.kill_supervisor, self.remove_folder]
-        self.random.choice([*faults, self.pause, self.starve])()
+        faults += [self.pause, self.starve, self.lose_gpu, self.roll_back, self.upgrade]
+        self.random.choice(faults)()
         self.rest()
 
     def victim(self):
@@ -61,7 +65,27 @@ class LoadedChaos(Chaos):
         self.kills[self.last_victim] += 1
 
     def remove_folder(self):
-        shutil.rmtree(self.node.log_dir, ignore_errors=True)
+        super().remove_folder(self.node.log_dir, self.node.state_dir)
+
+    def lose_gpu(self):
+        """Its slot moves off it, as after a fault, and it is then put back."""
+        if gpus := self.victim()["gpus"]:
+            for name in ("tp", "web", *SLEEPERS):  # a new copy of any may be there by now
+                self.name(name)
+            if gpus[0]["index"] > 1:  # the slots on 0 and 1 have nowhere else to go
+                for verb in ("cordon", "uncordon"):
+                    body = {"gpu": gpus[0]["uuid"], "drain": True}
+                    assert self.node.api("POST", f"/v1/{verb}", body).status == 200
+
+    def roll_back(self):
+        self.victim()
+        reply = self.node.api("POST", "/v1/rollback", {"name": self.last_victim})
+        assert reply.status in (200, 409), reply
+
+    def upgrade(self):
+        pid = self.node.wait_daemon()["daemon"]["pid"]
+        assert self.node.api("POST", "/v1/upgrade", {}).status == 200
+        self.node.wait_daemon(other_than_pid=pid)
 
     def command(self):
         self.node.api("POST", "/v1/restart", {"slots": [self.victim()["name"]], "wait": False})
@@ -90,12 +114,23 @@ class LoadedChaos(Chaos):
         gpus = [gpu["index"] for slot in slots for gpu in slot["gpus"]]
         assert len({0, *gpus}) == len(gpus) + 1
         self.healthy = {slot["name"]: slot["pid"] for slot in slots}
+        until(lambda: not self.orphans(), lambda: f"the end of {self.orphans()}")
+
+    def orphans(self):
+        """The processes of any slot that is gone, or that are not of a slot's present shim."""
+        shims = {slot["shim_pid"] for slot in self.node.status()["slots"]}
+        marks = set()
+        for process in self.node.processes():
+            with contextlib.suppress(psutil.Error):
+                marks.add((process.pid, process.environ().get(LAUNCH_VARIABLE, "/_front/")))
+        present = {mark for pid, mark in marks if pid in shims}
+        return [
+            (pid, mark) for pid, mark in marks if mark not in present and "/_front/" not in mark
+        ]
 
 
-@pytest.mark.parametrize("mpi", [5], indirect=True)
-def test_only_a_killed_server_fails_a_request(node, triton):
-    chaos, count = LoadedChaos(node, triton), FAULTS // 2
-    patient = {"restart": {"max_failures": 1000}, "health": {"timeout": "30s"}}
+def endure_under_load(chaos, count):
+    node, patient = chaos.node, {"restart": {"max_failures": 1000}, "health": {"timeout": "30s"}}
     settings = {"virtual_gpus": 10, "haproxy": program("haproxy")}
     node.start(chaos.slots(), node=settings, defaults=patient)
     chaos.settle()
@@ -110,3 +145,8 @@ def test_only_a_killed_server_fails_a_request(node, triton):
                     load.excuse(chaos.kills[name])
                 chaos.kills = dict.fromkeys(chaos.kills, 0)
     assert node.stop() == 0 and node.shm_files() == []
+
+
+@pytest.mark.parametrize("mpi", [5], indirect=True)
+def test_only_a_killed_server_fails_a_request(node, triton):
+    endure_under_load(LoadedChaos(node, triton), FAULTS)

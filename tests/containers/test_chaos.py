@@ -7,11 +7,27 @@ import psutil
 import pytest
 
 from tests.chaos.test_chaos import FAULTS, SEED, Chaos, endure
+from tests.chaos.test_under_load import LoadedChaos, endure_under_load
 from tests.containers.conftest import only
 from tests.containers.engines import IMAGE
 from tests.support.triton import find_mpi
 
-pytestmark = [pytest.mark.containers, pytest.mark.timeout(max(600, 5 * FAULTS))]
+pytestmark = [pytest.mark.containers, pytest.mark.timeout(max(600, 10 * FAULTS))]
+
+
+def with_containers(node):
+    """Processes in a container have not inherited the test's mark, but have the node's mount."""
+    found = set(node.processes())
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if f" {node.folder} " in Path(f"/proc/{process.pid}/mountinfo").read_text():
+                found.add(process)
+    return list(found)
+
+
+class LoadedContainerChaos(LoadedChaos):
+    def processes(self):
+        return with_containers(self.node)
 
 
 class ContainerChaos(Chaos):
@@ -21,13 +37,7 @@ class ContainerChaos(Chaos):
         self.engine = engine
 
     def processes(self):
-        """Those in a container have not inherited the test's mark, but have the node's mount."""
-        found = set(super().processes())
-        for process in psutil.process_iter():
-            with contextlib.suppress(OSError):
-                if f" {self.node.folder} " in Path(f"/proc/{process.pid}/mountinfo").read_text():
-                    found.add(process)
-        return list(found)
+        return with_containers(self.node)
 
     def count(self, slots):
         """Without the holder, its cat, process 1, its guard, and Podman's conmon."""
@@ -40,4 +50,10 @@ class ContainerChaos(Chaos):
 @only("docker", "podman")
 def test_no_fault_leaves_a_container_or_loses_a_server(node, engine, boxed):
     node.settings["mpirun"] = find_mpi(5).mpirun
-    endure(ContainerChaos(node, engine), FAULTS // 2)
+    endure(ContainerChaos(node, engine), FAULTS)
+
+
+@only("docker", "podman")
+@pytest.mark.parametrize("mpi", [5], indirect=True)
+def test_containers_behind_fronts_and_on_demand_fail_no_request(node, engine, boxed, triton):
+    endure_under_load(LoadedContainerChaos(node, triton, engine.kind, container=IMAGE), FAULTS)

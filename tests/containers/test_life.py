@@ -102,6 +102,13 @@ def test_a_server_that_dies_at_once_keeps_its_last_line(node, engine, boxed):
     assert "ValueError: no weights" in node.wait_state("a", "failed")["last_failure"]["cause"]
 
 
+@only("docker")
+def test_a_refused_write_points_at_the_containers_user(node, engine, boxed):
+    node.unprivileged = True
+    node.start({"a": boxed(command=["sh", "-ec", "echo >/root/x"], restart="never")})
+    assert 'container.user = "root"' in node.wait_state("a", "failed")["last_failure"]["advice"]
+
+
 def test_no_container_outlives_the_death_of_the_whole_service(node, engine, boxed):
     """As when systemd kills the unit's cgroup, which has none of Docker's processes."""
     old = node.run({"a": boxed()})["a"]

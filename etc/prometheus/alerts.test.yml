@@ -106,6 +106,10 @@ tests:
         values: 1x70
       - series: 'trtllmd_config_refused{instance="a"}'
         values: 1x70
+      - series: 'trtllmd_folder_usable{folder="log_dir"}'
+        values: 0x70
+      - series: 'trtllmd_folder_usable{folder="state_dir"}'
+        values: 1x70
     alert_rule_test:
       - { alertname: TrtllmdSlotWaiting, eval_time: 9m }
       - alertname: TrtllmdSlotWaiting
@@ -135,6 +139,13 @@ tests:
           - exp_labels: { severity: warning, slot: a }
             exp_annotations:
               summary: "It does not run the config on disk. See `trtllmctl status a`."
+      - { alertname: TrtllmdFolderUnusable, eval_time: 1m }
+      - alertname: TrtllmdFolderUnusable
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, folder: log_dir }
+            exp_annotations:
+              summary: "log_dir is full, read-only or hung. See `trtllmctl status`."
       - { alertname: TrtllmdConfigRefused, eval_time: 9m }
       - alertname: TrtllmdConfigRefused
         eval_time: 11m

@@ -22,6 +22,13 @@ groups:
         annotations:
           summary: "The config on disk was refused, and may fail the next boot. Run `trtllmd check`."
 
+      - alert: TrtllmdFolderUnusable
+        expr: trtllmd_folder_usable == 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.folder }} is full, read-only or hung. See `trtllmctl status`."
+
       - alert: TrtllmdSlotFailed
         expr: trtllmd_slot_state{state="failed"} == 1
         labels: { severity: critical }

@@ -59,9 +59,12 @@ def test_supervision_goes_on_and_so_does_the_next_daemon(node, mounts, key, how)
     before, daemon = node.wait_ready(), node.daemon_pid
     assert node.ctl("stop", "off").returncode == 0
 
+    metric = f'trtllmd_folder_usable{{folder="{key}"}}'
+    assert f"{metric} 1" in node.api("GET", "/metrics").text
     with sicken(mounts, how, folder):
         if how != "removed":
             node.wait(lambda status: str(folder) in warnings(status), "a warning with the path")
+            until(lambda: f"{metric} 0" in node.api("GET", "/metrics").text, "the metric")
         os.kill(before["b"]["pid"], signal.SIGKILL)
         second = answering_pid(node, before["b"], other_than=before["b"]["pid"])
         if how == "removed":

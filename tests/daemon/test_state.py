@@ -12,9 +12,12 @@ import pytest
 
 from tests.support import server
 from tests.support.exclusive import guarded, overlaps
+from trtllmd.common.errors import ConfigError
+from trtllmd.daemon.startup import check_takeover
 from trtllmd.state import files as store
 from trtllmd.state import records
 from trtllmd.state.eventlog import read_events
+from trtllmd.state.paths import Paths
 
 # Written by format 1, in the middle of a rollout. Never edit these: add a folder for a new format.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "state-1"
@@ -159,3 +162,12 @@ def test_a_password_in_a_models_address_is_not_stored_for_the_group_to_read(node
     node.start({"a": remote})
     assert node.stop() == 0
     assert "hunter2secret" not in (node.state_dir / "node.json").read_text()
+
+
+def test_an_upgrade_minds_a_damaged_record_but_not_one_that_has_just_gone(node, monkeypatch):
+    node.run({"a": server.slot()})
+    monkeypatch.setattr(Paths, "launched", lambda _: ["a", "b"])
+    check_takeover(str(node.config), str(node.runtime_dir))
+    (node.runtime_dir / "launches/b.launch.json").write_text("{")
+    with pytest.raises(ConfigError, match=r"b\.launch\.json: this state can't be read"):
+        check_takeover(str(node.config), str(node.runtime_dir))

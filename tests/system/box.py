@@ -66,12 +66,13 @@ class Box:
         self._script = [HERE / "box.sh", f"trtllmd-box-{secrets.token_hex(4)}"]
         self._folder = folder
 
-    def up(self):
+    def up(self, *options):
+        """`options` go to systemd-nspawn."""
         source, console = self._folder / "src", self._folder / "console.log"
         copy_source(source)
         with console.open("w") as log:
             argv = [*self._script, "up", base_tree(), f"--bind-ro={source}:/src"]
-            argv += ["--system-call-filter=@keyring bpf"]  # for Docker
+            argv += ["--system-call-filter=@keyring bpf", *options]  # the filter is for Docker
             booted = subprocess.run(argv, stdout=log, stderr=log)
         assert booted.returncode == 0, console.read_text()
         self.run("systemctl", "is-system-running", "--wait")

@@ -35,7 +35,7 @@ pipelining = true
 
 class Fleet:
     def __init__(self, box):
-        self.box = box
+        self.box, self.playbook = box, "/src/ansible/site.yml"
         box.write("/etc/ansible/ansible.cfg", SETTINGS)
         box.write("/root/vault-password", "password")
         vault = box.run("/opt/ansible/bin/ansible-vault", "encrypt_string", "-n", "vault", VAULTED)
@@ -57,7 +57,7 @@ class Fleet:
         variables["trtllmd_slots"] = variables["trtllmd_slots"] | (slots or {})
         inventory = {"gpu_nodes": {"hosts": dict.fromkeys(hosts), "vars": variables}}
         self.box.write("/root/fleet.json", json.dumps(inventory))
-        playbook = ["/opt/ansible/bin/ansible-playbook", "/src/ansible/site.yml", "--diff", "-vvv"]
+        playbook = ["/opt/ansible/bin/ansible-playbook", self.playbook, "--diff", "-vvv"]
         options = ["-c", "local", "-i", "/root/fleet.json", "-e", "@/root/vault.yml", *flags]
         run = self.box.attempt("sh", "-c", 'umask 077; exec "$@"', "sh", *playbook, *options)
         print(re.sub(r"(?m)^(<\w+> |Using module|Pipelining|task path).*\n", "", run.stdout))

@@ -13,6 +13,7 @@ from trtllmd import __version__
 from trtllmd.api.answers import DaemonJson, GpuJson, SlotJson, TargetJson
 from trtllmd.api.views import Views
 from trtllmd.common.net import host_and_port, reach
+from trtllmd.config.settings import FOLDER_KEYS
 from trtllmd.front.routes import Counts
 from trtllmd.node.node import Node
 from trtllmd.node.status import GpuHealth
@@ -77,6 +78,8 @@ class NodeMetrics(Collector):
         yield _gauge("daemon_start_time_seconds", "When the daemon started.", [], [([], started)])
         refused = self._node.reloader.was_refused
         yield _gauge("config_refused", "1 if the last reload was refused.", [], [([], refused)])
+        usable = [([key], not self._node.warnings.has(key)) for key in FOLDER_KEYS]
+        yield _gauge("folder_usable", "0 if it is full, read-only or hung.", ["folder"], usable)
 
     def _slots(self, slots: list[SlotJson]) -> Iterator[Metric]:
         states = [([s["name"], state], s["state"] == state) for s in slots for state in STATES]

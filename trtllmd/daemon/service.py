@@ -188,7 +188,8 @@ class Daemon:
             self._node.tasks.spawn(self._reload)
             return
         if not self._node.slots.closing:
-            self._node.events.add("daemon", "draining every slot; Ctrl-C now kills them")
+            hint = "; Ctrl-C now kills them" if os.isatty(2) else ""
+            self._node.events.add("daemon", "draining every slot" + hint)
         self._lifeline.say("stopping")
         self._node.stop(force=word == "force")
         self._leave.set()

@@ -4,7 +4,6 @@ import os
 import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from trtllmd.allocation.names import instance_id
 from trtllmd.common.errors import ConfigError, Problem, Severity
@@ -22,7 +21,7 @@ from trtllmd.host import procfs, shm
 from trtllmd.plan.build import build_plan, needs_gpus
 from trtllmd.state import files
 from trtllmd.state.paths import Paths, in_force_path, private_folder
-from trtllmd.state.records import InForce, NodeState
+from trtllmd.state.records import InForce, LaunchRecord, NodeState
 from trtllmd.state.recovered import Recovered, recover
 
 _NVML_PATIENCE = 15.0
@@ -87,7 +86,9 @@ def check_takeover(config_path: str, runtime_dir: str) -> None:
         path = in_force_path(runtime_dir)
         raise ConfigError([Problem("the config in force can't be read.", file=str(path))])
     paths, found = Paths(in_force.node), recover(in_force.node)
-    unread: list[Path] = [paths.launch(n) for n, one in found.running.launches.items() if not one]
+    unread = [paths.launch(name) for name, one in found.running.launches.items() if not one]
+    # The daemon runs on meanwhile, and removes the record of a launch that has ended.
+    unread = [path for path in unread if path.exists() and not files.load(path, LaunchRecord)]
     if found.node is None and (found.hung or paths.node_state.exists()):
         unread.append(paths.node_state)
     if unread:

@@ -114,7 +114,7 @@ class Reloader:
                     why = "the config on disk was refused, and nothing changed"
                     self.note_refusal(f"{why}: {error.problems[0]}")
                 elif isinstance(error, Refused):  # a SIGHUP has no caller to tell
-                    self._events.add("daemon", f"reload: {error}", warning=True)
+                    self._events.add("daemon", f"{order.author.how}: {error}", warning=True)
                 if not answer.done():
                     answer.set_exception(error)
 

@@ -148,7 +148,8 @@ def _advice(error: str, engine: str) -> str:
     if "can't be run" in error and "Too many" not in error:
         return "Install Docker or Podman, or name it in container.engine."
     if "permission denied" in error.lower() and engine == "docker":
-        return "Add this user to the group docker, which is as good as root."
+        step = "Add this user to the group docker, which is as good as root."
+        return f"{step} A running daemon gets it only by a restart, which stops its servers."
     return f"See `{engine} info`, as this user."
 
 

@@ -12,6 +12,9 @@ class Warnings:
     def messages(self) -> list[str]:
         return list(self._by_topic.values())
 
+    def has(self, topic: str) -> bool:
+        return topic in self._by_topic
+
     def add(self, message: str, topic: str | None = None) -> None:
         """It replaces the topic's last warning, and stays until the topic is cleared."""
         if self._by_topic.get(topic or message) != message:

@@ -156,6 +156,16 @@ def test_a_rank_that_leaves_quietly_is_noticed_though_mpirun_goes_on(node, mpi):
     assert (failure["cause"], failure["rank"]) == ("rank 1 exited while the others ran on", 1)
 
 
+@pytest.mark.parametrize("mpi", [5], indirect=True)
+def test_a_rank_that_dies_in_its_load_is_noticed_though_its_child_holds_mpirun_up(node, mpi):
+    gate = node.gate()
+    node.start({"a": server.slot("--child=clean-env", f"--gate={gate}", ranks=2)})
+    until(lambda: node.log("a").count("loads") == 2, "both ranks to load")
+    os.kill(node.wait_slot("a", lambda slot: len(slot["rank_pids"]) == 2)["rank_pids"][0], 9)
+    failure = next_failure(node, "a")
+    assert (failure["id"], failure["rank"], failure["phase"]) == ("rank-gone", 0, "load")
+
+
 # A child and a grandchild named like the stub. Each exits on request and is never collected.
 STUBS = """
 import os, sys, time

@@ -105,8 +105,15 @@ class HealthChecker:
         self.notices[key] = replace(first_seen, count=first_seen.count + 1, time=time.time())
 
     async def await_ready(self) -> bool:
-        """False if the group never ran."""
-        return await await_ready(self._launch, self._client, lambda why: self._feed(Faltered(why)))
+        """False if the group never ran, or has lost a rank."""
+
+        async def watch_ranks() -> None:
+            self._fail(await processes.rank_lost_in_load(self._launch))
+
+        answered = asyncio.ensure_future(
+            await_ready(self._launch, self._client, lambda why: self._feed(Faltered(why)))
+        )
+        return await first(answered, watch_ranks()) == 0 and answered.result()
 
     async def round_trip(self) -> None:
         """Send the inference probe, wait for its answer, and judge nothing."""

@@ -14,7 +14,7 @@ from trtllmd.runtimes.triton import stubs
 from trtllmd.slot.launch import Launch
 
 # mpirun usually ends the job by itself, and its report says how the rank died.
-REPORT_SECONDS = 2.0
+REPORT_SECONDS, _REPORT_SECONDS_IN_LOAD = 2.0, 5.0
 _LOOKS_A_SECOND = 4
 _MOST_WATCHED = 256
 _LOOK_AGAIN = 60.0  # for the stubs of models that were loaded since
@@ -36,6 +36,15 @@ async def first_loss(launch: Launch) -> Failure:
         if lost and await _stays_a_zombie(group, lost):
             rank = next((rank for one, rank in ranks.items() if one.pid == parents[lost]), None)
             return failures.stub_gone(rank, lost.pid)
+
+
+async def rank_lost_in_load(launch: Launch) -> Failure:
+    """Open MPI 5 ends a job for a dead rank only once no child of that rank holds its output."""
+    while True:
+        ranks = {process: rank for rank, process in launch.record.ranks.items()}
+        if lost := await _first_exit(launch.group, [*ranks], None if launch.ranks_known else 0.5):
+            await asyncio.sleep(_REPORT_SECONDS_IN_LOAD)
+            return failures.rank_gone(ranks[lost])
 
 
 async def watch_workers(launch: Launch, suspect: Callable[[], None]) -> None:
@@ -69,7 +78,7 @@ async def watch_workers(launch: Launch, suspect: Callable[[], None]) -> None:
 
 
 async def _first_exit(
-    group: Group, processes: Sequence[ProcessId], timeout: float
+    group: Group, processes: Sequence[ProcessId], timeout: float | None
 ) -> ProcessId | None:
     position = await first(*map(group.exited, processes), timeout=timeout)
     return None if position is None else processes[position]

@@ -19,7 +19,7 @@ from trtllmd.api.routes import Routes
 from trtllmd.api.server import MetricsListener
 from trtllmd.api.views import DaemonFacts, Views
 from trtllmd.common.errors import ConfigError
-from trtllmd.common.memory import settle
+from trtllmd.common.memory import settle, share_one_heap
 from trtllmd.common.tasks import first, in_thread
 from trtllmd.common.terminal import show_errors
 from trtllmd.common.text import printable
@@ -47,6 +47,7 @@ def serve() -> int:
     keeper = os.getppid()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES), hard))
+    share_one_heap()
     keep_spare_threads()
     folders = None
     try:

@@ -6,6 +6,8 @@ from tests.node.test_fronts import behind, ever_behind, numbers, run, web
 from tests.node.test_sleep import begin, by_hand, driver, guests, served
 from tests.support.memory import MemoryGroup
 from tests.support.simulation import slot
+from trtllmd.cli.commands.check import review
+from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import Refused
 
 __all__ = ["driver"]
@@ -170,6 +172,25 @@ class TestSleepers:
         woken = by_hand(sim, "a", True)
         assert not woken.ok
         assert "a usable GPU, as on has moved to its own" in woken.reason
+
+    def test_a_cordon_takes_ones_gpu_only_if_no_other_is_free(self, sim):
+        begin(sim, guests("a", gpus=[0]) | {"on": slot(), "stuck": slot(gpus=[3])}, 4)
+        sim.cordon(3, drain=True)
+        sim.cordon(1, drain=True)
+        assert (sim.gpus("on"), by_hand(sim, "a", True).ok) == ([2], True)
+
+    def test_one_whose_gpu_was_taken_so_holds_up_no_reload_and_no_boot(self, sim):
+        slots = guests("a", gpus=[1]) | {"on": slot()}
+        begin(sim, slots, 2)
+        sim.cordon(0, drain=True)
+        assert sim.reload(slots | {"new": slot(gpus=0)}).error is None
+        assert "on has moved to its GPU 1" in str(review(str(sim.path)).problems[0])
+        assert review(str(sim.path)).ok
+        with pytest.raises(ConfigError, match="GPU 1 already belongs to on"):
+            sim.reload(slots | {"on": slot(gpus=[1])})
+        sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+        assert sim.reload(slots | {"on": slot(gpus=[0])}).error is None
+        assert by_hand(sim, "a", True).ok
 
     def test_a_second_copy_may_have_the_gpu_of_one_which_then_wakes_elsewhere(self, sim):
         begin(sim, guests("a") | web("--v=1", front=9005), 2)

@@ -36,11 +36,14 @@ def place_gpus(
     theirs = {gpu for one in guests if one.name in previous for gpu in previous[one.name].gpus}
     named = (name for one in guests if isinstance(one.gpus, tuple) for name in one.gpus)
     pinned = frozenset(filter(None, map(pool.find, named)))
+    tries = []
     for spared in dict.fromkeys((pinned | theirs, pinned, frozenset())):
         placer = _Placer(pool, previous)
         placed = placer.place(always, set(relocate), spared)
-        if not any(placement.unplaced for placement in placed.values()):
+        tries.append((sum(bool(one.unplaced) for one in placed.values()), placer, placed))
+        if not tries[-1][0]:
             break
+    _, placer, placed = min(tries, key=lambda one: one[0])
     return placed | {guest.name: placer.place_guest(guest, set(relocate)) for guest in guests}
 
 
@@ -61,6 +64,8 @@ class _Placer:
 
     def place_guest(self, request: Request, relocate: set[str]) -> Placement:
         """In what the slots so far have left. It keeps no other guest out."""
+        if displaced := self._displaced(request):
+            return displaced
         placement = self.place([request], relocate)[request.name]
         self._hold(request, ())
         return placement
@@ -91,12 +96,29 @@ class _Placer:
         self._hold(keeper, tuple({g for g in unheld if not self._ledger.obstacle(keeper, g)}))
         for request in self._unsettled(counts):
             self._count(request)
-        self._hold(keeper, ())
         for request in counts:
             if request.name in relocate and self._trouble(request):
                 self._move(request)
+        self._hold(keeper, ())
         free = _listed(self._ledger.free)
         return {request.name: self._outcome(request, free) for request in requests}
+
+    def _displaced(self, guest: Request) -> Placement | None:
+        """A bad card can send a slot to the guest's pins. That refuses no reload, and no boot."""
+        if isinstance(guest.gpus, int) or not self._same_gpus(guest):
+            return None
+        gpus = tuple(map(self._pool.refresh, self._previous[guest.name].gpus))
+        taken = [(gpu, holder) for gpu in gpus if (holder := self._ledger.obstacle(guest, gpu))]
+        if not taken or not all(
+            isinstance(holder.gpus, int)
+            and self._same_gpus(holder)
+            and not self._previous[holder.name].on_demand
+            for _, holder in taken
+        ):
+            return None
+        gpu, holder = taken[0]
+        cause = f"{holder.name} has moved to its {label(gpu)}, so it can't wake"
+        return Placement(gpus, f"{cause}; give one of them other gpus")
 
     def _unsettled(self, requests: Sequence[Request]) -> list[Request]:
         return [request for request in requests if request.name not in self._held]

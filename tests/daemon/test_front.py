@@ -148,6 +148,18 @@ def test_a_removed_runtime_folder_costs_the_front_nothing_for_good(node, port):
     assert listening(port).json["version"] == "2"
 
 
+def test_an_upgrade_is_answered_though_haproxy_is_slow(node, port):
+    node.start({"a": server.slot(front=port)})
+    pid, daemon = listening(port).json["pid"], node.status()["daemon"]
+    os.kill(daemon["haproxy_pid"], signal.SIGSTOP)
+    try:
+        assert node.api("POST", "/v1/upgrade", {}).status == 200
+    finally:
+        os.kill(daemon["haproxy_pid"], signal.SIGCONT)
+    node.wait_daemon(other_than_pid=daemon["pid"])
+    assert get(port).json["pid"] == pid
+
+
 def test_check_and_doctor_say_how_to_get_haproxy(node):
     node.write(
         {"a": server.slot(front=node.ports.take())}, node={"haproxy": "/nonexistent/haproxy"}

@@ -72,6 +72,8 @@ class Routes:
     async def errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             response = await handler(request)
+            if request.match_info.handler == self._upgrade_route:
+                return response  # at once: this daemon is already leaving
             if request.method == "POST":
                 await self._node.fronts.in_step()
             await self._node.stored(_STORE_PATIENCE)  # what a client has seen outlasts this daemon

@@ -3,7 +3,6 @@
 import http.client
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.results import Row, at_most, timed, versus
+from benchmarks.results import Row, at_most, medians, timed, versus
 from tests.support.daemon import exchange
 from tests.support.programs import program
 from tests.support.waiting import until
@@ -22,6 +21,8 @@ from trtllmd.gpu import checkpoint
 _SERVER = [sys.executable, str(Path(__file__).with_name("llm_server.py"))]
 _SLOWEST_START = 300
 _WAKES = 3
+_RARELY = {"interval": "1h"}  # a probe during the bare driver calls would find the server frozen
+_HEALTH = {"path": "/health", **_RARELY, "inference": {"path": "/generate", **_RARELY}}
 
 
 def _seconds(value):
@@ -73,17 +74,10 @@ def _under_supervisord(model, port):
         tokens, control = _await_answer(port), peer.status[:-1]
         cold = time.perf_counter() - began
 
-        def pid():
-            return int(subprocess.check_output([*control, "pid", "p0"]))
-
-        victim = pid()
+        victim = int(subprocess.check_output([*control, "pid", "p0"]))
         crash = _clients_view(port, lambda: os.kill(victim, signal.SIGKILL))
         update = _clients_view(port, lambda: peers.succeeds([*control, "restart", "p0"]))
-        pids, wakes = [pid()], []
-        for _ in range(_WAKES):
-            checkpoint.take(pids, 2**34)
-            wakes.append(timed(lambda: (checkpoint.restore(pids, 2**34), _await_answer(port))))
-        return tokens, cold, crash, update, statistics.median(wakes)
+        return tokens, cold, crash, update
 
 
 def _under_trtllmd(node, model, tokens):
@@ -95,7 +89,7 @@ def _under_trtllmd(node, model, tokens):
             "gpus": [0],
             "front": port,
             "on_demand": {"sleep": "checkpoint", "min_awake": 0},
-            "health": {"path": "/health", "inference": {"path": "/generate"}},
+            "health": _HEALTH,
         }
         for name, port in fronts.items()
     }
@@ -109,20 +103,28 @@ def _under_trtllmd(node, model, tokens):
     def answer(name):
         assert _tokens(fronts[name]) == tokens
 
-    answer("b")
-    swap, wakes = timed(lambda: answer("a")), []
-    for _ in range(_WAKES):
+    def wake():
         node.ctl("sleep", "a", timeout=_SLOWEST_START)
-        wakes.append(timed(lambda: answer("a")))
+        return timed(lambda: answer("a"))
+
+    def bare_wake():  # of the same process: the driver's speed differs from one to the next
+        slot = node.slot("a")
+        pids = checkpoint.take([slot["pid"]], 2**34)
+        port = slot["ports"]["http"]
+        return timed(lambda: (checkpoint.restore(pids, 2**34), _await_answer(port)))
+
+    answer("b")
+    swap = timed(lambda: answer("a"))
+    wakes = medians(_WAKES, wake, bare_wake)
     assert node.slot("a")["on_demand"]["wakes"]["checkpoint"] == _WAKES + 1, node.slot("a")
-    return crash, update, statistics.median(wakes), swap
+    return crash, update, *wakes, swap
 
 
 def llm():
     with tempfile.TemporaryDirectory(prefix="bench-") as model, peers.trtllmd() as node:
         subprocess.run([*_SERVER, model], check=True, stderr=subprocess.DEVNULL)
-        tokens, cold, *theirs, bare_wake = _under_supervisord(model, node.ports.take())
-        *ours, wake, swap = _under_trtllmd(node, model, tokens)
+        tokens, cold, *theirs = _under_supervisord(model, node.ports.take())
+        *ours, wake, bare_wake, swap = _under_trtllmd(node, model, tokens)
     for what, (gap, failed), (peer_gap, peer_failed) in zip(
         ("crash", "update"), ours, theirs, strict=True
     ):

@@ -85,6 +85,22 @@ def test_a_checkpoint_keeps_the_process_through_an_upgrade(node, guest, cuda):
     assert node.stop() == 0 and not alive(pid)
 
 
+def test_a_wake_sends_one_probe_ahead_of_the_request(node, guest, cuda):
+    slot = on_cuda(guest(sleep="checkpoint"))
+    slot["health"] |= {"interval": "50ms", "inference": server.INFERENCE | {"interval": "1h"}}
+    node.start({"a": slot})
+    listening(slot["front"])
+
+    def asked():
+        return get(slot["front"], "/info").json["asked"]
+
+    before = asked()
+    assert node.ctl("sleep", "a").returncode == 0
+    woken = asked()
+    until(lambda: asked().get("/health", 0) > woken.get("/health", 0) + 1, "the watch to go on")
+    assert asked()["/infer"] == before["/infer"] + 1
+
+
 @pytest.mark.parametrize("call", ["Lock", "Checkpoint", "Restore", "Unlock"])
 def test_the_daemon_may_die_inside_any_call(node, guest, cuda, call):
     slot = on_cuda(guest(sleep="checkpoint"))

@@ -71,6 +71,7 @@ class HealthChecker:
         self._complaints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         self._accepted: InferenceProbe | None = None  # the one among the fallbacks that passed
+        self._has_just_answered = False
         self._suspect = Pulse()
         self._suspicions = 0
         self._scanned = Position(launch.record.number, 0, 0)
@@ -132,7 +133,8 @@ class HealthChecker:
             )
             verdict = self._judge_inference(probe.expect, reply, self._accepted is not None)
             if verdict is not Verdict.REJECTED:
-                return verdict is Verdict.PASSED
+                self._has_just_answered = verdict is Verdict.PASSED
+                return self._has_just_answered
             probe = probe.fallback
         return not probes.ready_path or (await self._client.ask(probes.ready_path, seconds)).ok
 
@@ -177,6 +179,9 @@ class HealthChecker:
             logged = self._scanned
 
     async def _watch_inference(self) -> None:
+        has_answered, self._has_just_answered = self._has_just_answered, False
+        if has_answered and self.first_inference:  # or it would delay the request that woke it
+            await self._rest(self._inference_interval(), self._suspicions)
         while probe := self._launch.spec.probes.inference:
             logged, seen = await self._log_end(), self._suspicions
             attempt = await self._ask_for_inference(probe)

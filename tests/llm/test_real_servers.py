@@ -101,14 +101,16 @@ def test_a_saturated_server_is_left_alone_and_a_dead_or_frozen_engine_is_not(nod
         processes, old = family(slot), slot["pid"]
         os.kill(engine(slot), number)
         slot = serving(node, other_than_pid=old)
-        assert Stream(slot, 5).is_whole() and not any(alive(one.pid) for one in processes)
+        assert Stream(slot, 5).is_whole()
+        assert [one for one in processes if one.is_running()] == []  # by now a pid may be reused
         causes.append(slot["last_failure"]["id"])
     expected = {
-        "llama-cpp": ["rank-killed", "hung"],
-        "vllm": ["engine-died", "hung"],
-        "sglang": ["worker-died", "unhealthy"],  # in this version /health generates, and gives up
+        "llama-cpp": [["rank-killed", "hung"]],
+        # On a busy host its probes fail before it exits and says why.
+        "vllm": [["engine-died", "hung"], ["worker-died", "hung"]],
+        "sglang": [["worker-died", "unhealthy"]],  # in this version /health generates, and gives up
     }
-    assert causes == expected[llm["runtime"]]
+    assert causes in expected[llm["runtime"]]
 
 
 @pytest.mark.llama

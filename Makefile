@@ -62,7 +62,7 @@ test-containers: $(DEV) ## with real Docker and Podman; needs root and micromamb
 	$(BIN)/python -m tests.containers.downloads
 	tests/containers/sandbox.sh $(PYTEST) -m containers tests/containers -n 2 --dist worksteal
 
-test-extra: $(DEV) ## with real vLLM, and other large downloads
+test-extra: $(DEV) ## with real vLLM, and other large downloads; needs root
 	$(PYTEST) -m extra
 
 test-system: $(DEV) ## systemd and Ansible in a container; needs root

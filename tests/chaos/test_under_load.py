@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+from datetime import datetime, timezone
 
 import psutil
 import pytest
@@ -46,7 +47,10 @@ class LoadedChaos(Chaos):
 
     def ask(self, name):
         port = self.fronts[name]
-        return check_http({"ports": {"http": port}}) if name == "tp" else version(port)
+        try:
+            return check_http({"ports": {"http": port}}) if name == "tp" else version(port)
+        except Exception as error:  # to find it in the daemon's log
+            raise AssertionError(f"{name} at {datetime.now(timezone.utc):%T.%f}: {error}") from None
 
     def strike(self):
         faults = [self.kill_process] * 3 + [self.command] * 3 + [self.reload] * 3

@@ -69,6 +69,28 @@ def test_a_drain_waits_for_the_fronts_count(sim):
     assert "cut 2 requests" in sim.act("stop", "web")[0].warning
 
 
+@pytest.mark.parametrize("deaf", [0.01, 0.7, 3600])
+def test_a_drain_gives_a_deaf_front_a_moment(sim, deaf):
+    run(sim, web("--v=1"))
+    group, began = sim.group("web"), sim.now
+    sim.proxy.deaf_until = began + deaf
+    sim.act("stop", "web")
+    signalled = group.signals[0][0]
+    told = [when for when, table in sim.proxy.tables if not behind(sim, table)]
+    assert signalled < began + 3 and (deaf > 3 or (told and told[0] <= signalled))
+
+
+def test_a_server_that_is_not_known_as_ready_finishes_the_fronts_requests_too(sim):
+    sim.start(web("--v=1"))
+    sim.sleep(5)
+    sim.proxy.in_flight["web.1"] = 1
+    stop = sim.begin_act("stop", "web")
+    sim.sleep(5)
+    assert sim.group("web").signals == []
+    sim.proxy.in_flight.clear()
+    assert sim.wait(stop)[0].warning is None
+
+
 def test_adding_and_removing_a_front_restarts_nothing(sim):
     run(sim, web("--v=1", front=None))
     assert sim.reload(web("--v=1")).proposal.changes[0].kind == "updated"

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 from trtllmd.common.tasks import first
-from trtllmd.front.routes import Counts
+from trtllmd.front.routes import Counts, FrontError
 from trtllmd.groups.base import GroupId, GroupStatus, Member, ProcessId, Snapshot
 from trtllmd.logs.writer import LogWriter
 from trtllmd.slot.health.http import Prober, Reply, given_up
@@ -238,6 +238,7 @@ class MemoryProxy:
         self.pid = None
         self.tables = []  # (time, routes by name)
         self.in_flight = {}  # by server
+        self.deaf_until = 0
         self.waiting, self.requests = {}, Counter()  # by route
 
     @property
@@ -247,11 +248,17 @@ class MemoryProxy:
     def begin(self, on_end):
         pass
 
+    def _hear(self):
+        if time.monotonic() < self.deaf_until:
+            raise FrontError("can't reach HAProxy")
+
     async def serve(self, routes):
+        self._hear()
         self.pid = 1
         self.tables.append((time.monotonic(), {route.name: route for route in routes}))
 
     async def counts(self):
+        self._hear()
         return {name: self._counts(name) for name in self.routes}
 
     async def may_have_waiting(self):
@@ -261,7 +268,8 @@ class MemoryProxy:
         """Those that wait are answered as soon as there is a server."""
         if self.routes[name].servers or not self.routes[name].holds:
             self.waiting.pop(name, None)
-        own = {server: count for server, count in self.in_flight.items() if server.startswith(name)}
+        own = {server.name: 0 for server in self.routes[name].servers}
+        own |= {one: n for one, n in self.in_flight.items() if n and one.startswith(name)}
         return Counts(self.waiting.get(name, 0), own, self.requests[name])
 
     def request(self, name):

@@ -46,8 +46,7 @@ async def drain(withdraw: Withdraw, launch: Launch, health: HealthChecker) -> No
         for member in await group.members():
             if member.state == "T":
                 group.signal(member.id, signal.SIGCONT)
-        if launch.record.ready is not None:
-            await _let_requests_finish(launch, health, withdraw)
+        await _let_requests_finish(launch, health, withdraw)
     # Only a container's client can pass a stop on to its container.
     if launch.record.ready is None and not launch.spec.detached:
         await first(_terminate(launch, group.child), asyncio.sleep(_LOADING_GRACE))
@@ -60,8 +59,11 @@ async def drain(withdraw: Withdraw, launch: Launch, health: HealthChecker) -> No
 async def _let_requests_finish(launch: Launch, health: HealthChecker, withdraw: Withdraw) -> None:
     timeout = launch.record.blueprint.settings.stop_timeout
     until = launch.record.stop_began + time_for_requests(timeout)
+    # Also if it is not known as ready: the last daemon may have died before it could store that.
     left = await withdraw(launch, until - time.monotonic())
-    if left := left or await requests_left(launch, health, until - time.monotonic()):
+    if not left and launch.record.ready is not None:
+        left = await requests_left(launch, health, until - time.monotonic())
+    if left:
         launch.note_stop_warning(
             f"the stop cut {plural(left, 'request')} that had not finished in time; "
             f"raise stop_timeout ({format_duration(timeout)})"

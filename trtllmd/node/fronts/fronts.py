@@ -21,7 +21,7 @@ _TOPIC = "front"
 _SOON, _AFTER_TROUBLE, _IDLE = 0.02, 1.0, 10.0
 _LAST_REQUESTS, _AT_SHUTDOWN = 60.0, 2.0  # how long those of a front that has gone may take
 _COMMAND_PATIENCE = 3.0
-_TRIES = 3
+_TRIES, _BEFORE_RETRY = 3, 0.5
 
 
 class Fronts:
@@ -79,8 +79,8 @@ class Fronts:
         return False
 
     async def withdraw(self, launch: Launch, seconds: float) -> int:
-        """Implements `Withdraw`. A proxy that can't be asked holds up no stop."""
-        name, left = launch.record.blueprint.set_name, 0
+        """Implements `Withdraw`. A proxy that can't be asked holds up a stop only briefly."""
+        name, server, left = launch.record.blueprint.set_name, server_name(launch), 0
 
         async def until_idle() -> None:
             nonlocal left
@@ -88,12 +88,19 @@ class Fronts:
             await self._serve()
             while failures < _TRIES:
                 try:
-                    counts = (await self.proxy.counts()).get(name, Counts())
-                    if not (left := counts.in_flight.get(server_name(launch), 0)):
+                    in_flight = (await self.proxy.counts()).get(name, Counts()).in_flight
+                    left = in_flight.get(server, 0)
+                    if server not in in_flight:
                         return
                 except FrontError:
-                    failures, left = failures + 1, 0
-                await asyncio.sleep(min(max((time.monotonic() - began) / 20, _SOON), 0.25))
+                    left = 0
+                if left:
+                    failures = 0
+                    await asyncio.sleep(min(max((time.monotonic() - began) / 20, _SOON), 0.25))
+                else:  # for all we know, it still gets requests
+                    failures += 1
+                    await asyncio.sleep(_BEFORE_RETRY)
+                    await self._serve()
 
         if name in self.routes or self.settings_of(name):
             await first(until_idle(), timeout=max(seconds, 0))

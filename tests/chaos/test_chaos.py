@@ -97,8 +97,8 @@ class Chaos:
             )
             until(record.exists, "the folder to be made again")
 
-    def pause(self):
-        processes = self.processes()
+    def pause(self, spared=()):
+        processes = [one for one in self.processes() if one not in spared]
         for number in (signal.SIGSTOP, signal.SIGCONT):
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -71,6 +71,10 @@ class LoadedChaos(Chaos):
     def remove_folder(self):
         super().remove_folder(self.node.log_dir, self.node.state_dir)
 
+    def pause(self):
+        """Triton's Python backend gives up on a stub that is silent for a second in a request."""
+        super().pause(spared=self.node.processes("tp"))
+
     def lose_gpu(self):
         """Its slot moves off it, as after a fault, and it is then put back."""
         if gpus := self.victim()["gpus"]:

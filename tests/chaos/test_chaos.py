@@ -195,6 +195,9 @@ class Chaos:
 
         def exact(status):
             slots = status["slots"]
+            if any(slot["drift"] for slot in slots):  # a fault has made a new version roll back
+                converged()
+                return False
             if {slot["name"] for slot in slots if slot["state"] == "ready"} != names:
                 return False
             # A shim; an mpirun or not; each rank with its three children. And keeper and daemon.

@@ -1,5 +1,6 @@
 """A reload loses no server that it could have kept."""
 
+import asyncio
 import contextlib
 import shutil
 
@@ -63,6 +64,27 @@ def test_a_crash_does_not_prove_a_new_probe(sim):
     sim.group("a").exit(1)
     sim.sleep(600)
     assert (sim.state("a"), len(sim.groups("a"))) == ("ready", 2)
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_an_answer_that_comes_with_a_reload_does_not_prove_the_new_probe(sim, turns):
+    sim.run({"a": slot(health={"inference": {"path": "/infer"}})})
+    sim.write({"a": slot(health={"inference": {"path": "/bad"}})})
+    new, asked = sim.wait(sim.node.proposer.propose()).batch["a"], []
+
+    async def reload():
+        for _ in range(turns):  # of the event loop, while the answer is on its way
+            await asyncio.sleep(0)
+        sim.node.slots["a"].instance.replace(new, "")
+
+    async def answer(path, body, headers):
+        if path == "/infer":
+            asked.append(asyncio.ensure_future(reload()))
+        return 500 if path == "/bad" else 200, "{}"
+
+    sim.group("a").answer = answer
+    assert untouched(sim, "a") and asked
+    assert sim.node.slots["a"].launch.is_on_trial("inference")
 
 
 def test_a_new_probe_that_has_passed_counts(sim):

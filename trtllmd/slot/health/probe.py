@@ -74,7 +74,7 @@ class Probe:
         return may_queue and not self._settings.timeout_is_set
 
     async def send(self, request: Request) -> Attempt:
-        timeout, advanced = self._settings.timeout, False
+        health, timeout, advanced = self._health, self._settings.timeout, False
         if not self._was_troubled:
             self._progress = None  # what moved before this probe says nothing of now
         if self._is_patient:
@@ -99,7 +99,8 @@ class Probe:
         self._was_troubled = may_be_busy and verdict is not Verdict.PASSED
         if verdict is Verdict.FAILED and self._launch.is_on_trial(self.kind):
             verdict = Verdict.REJECTED
-        return Attempt(request, reply, verdict)
+        # A reload cancels the watch, but an answer that came at the same moment still gets here.
+        return Attempt(request, reply, verdict if health == self._health else Verdict.UNKNOWN)
 
     def count(self, attempt: Attempt) -> Failure | None:
         """Returns the failure, if this was one too many."""

@@ -69,6 +69,19 @@ def test_a_drain_waits_for_the_fronts_count(sim):
     assert "cut 2 requests" in sim.act("stop", "web")[0].warning
 
 
+def test_the_time_without_a_daemon_is_not_taken_from_a_drain(sim):
+    run(sim, web("--v=1"))
+    group, sim.proxy.in_flight["web.1"] = sim.group("web"), 1
+    sim.act("stop", "web", wait=False)
+    sim.sleep(1)
+    sim.respawn(after=600)
+    sim.sleep(5)
+    assert group.running and group.signals == []
+    sim.proxy.in_flight.clear()
+    sim.until_state("web", "stopped")
+    assert group.status().returncode == 0
+
+
 @pytest.mark.parametrize("deaf", [0.01, 0.7, 3600])
 def test_a_drain_gives_a_deaf_front_a_moment(sim, deaf):
     run(sim, web("--v=1"))

@@ -122,6 +122,9 @@ class Launcher:
                 self._store.save(self._paths.launch(name), record)
             if record and (group := self._backend.adopt(record.group)):
                 self._store.holds(self._paths.launch(name), record)
+                if record.stop_reason and record.signalled is None:
+                    # stop_timeout begins again: with no daemon, its front went on sending requests.
+                    record = changed(record, stop_began=max(record.stop_began, time.monotonic()))
                 adopted[name] = self._launch(record, group, adopted=True)
             elif record:
                 self._store.discard(self._paths.launch(name))

@@ -7,6 +7,7 @@ these hold, needs a FORMAT that no release has used: that one it refuses, and le
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
@@ -19,7 +20,6 @@ from trtllmd.containers.facts import ImageFacts
 from trtllmd.diagnose.failures import Failure
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.groups.base import GroupId, ProcessId
-from trtllmd.host import procfs
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.build import Context
 
@@ -47,8 +47,8 @@ def _first_salt() -> str:
     namespace = os.stat("/proc/self/ns/pid").st_ino
     # The kernel gives a namespace's number to the next container, whose pid 1 starts later.
     with suppress(OSError):
-        if init := procfs.find(1):
-            return f"{namespace}.{init.start}"
+        start = Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()[19]
+        return f"{namespace}.{start.decode()}"
     return str(namespace)
 
 

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import structlog
-import uvloop
 
 from trtllmd import __version__
 from trtllmd.api.answers import UpgradeJson
@@ -31,6 +30,7 @@ from trtllmd.daemon.folders import Folders, Occupied
 from trtllmd.daemon.keeper import HANDLED, KeeperState
 from trtllmd.daemon.lifeline import Lifeline
 from trtllmd.daemon.logsetup import configure_logging
+from trtllmd.daemon.loop import Loop
 from trtllmd.daemon.upgrade import try_new_code
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.groups.container_backend import ContainerBackend
@@ -57,7 +57,7 @@ def serve() -> int:
         configure_logging()
         # Not uvloop.run, whose last steps need descriptors that there may not be.
         daemon = Daemon(keeper_state, lifeline, keeper, folders)
-        return uvloop.new_event_loop().run_until_complete(daemon.run(start))
+        return Loop().run_until_complete(daemon.run(start))
     except (ConfigError, Occupied) as error:
         if folders and keeper_state.runtime_dir is None:
             folders.give_back()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Generic, TypeVar
 
+from trtllmd.common.shared_thread import in_shared_thread
 from trtllmd.common.tasks import AwakeTimer, in_thread
 
 T = TypeVar("T")
@@ -35,9 +36,21 @@ class FolderCalls:
 
     async def call(self, work: Callable[[], T], patience: float = PATIENCE) -> T:
         """Raises Hung."""
+        return await self._call(in_thread, work, patience)
+
+    async def check(self, work: Callable[[], T], patience: float = PATIENCE) -> T:
+        """A `call` that is quick, and is made every few seconds."""
+        return await self._call(in_shared_thread, work, patience)
+
+    async def _call(
+        self,
+        start: Callable[[Callable[[], T]], "asyncio.Future[T]"],
+        work: Callable[[], T],
+        patience: float,
+    ) -> T:
         if self._overdue:
             raise Hung(self.path)
-        running, decided = in_thread(work), asyncio.Event()
+        running, decided = start(work), asyncio.Event()
 
         def give_up() -> None:
             self._overdue.add(running)

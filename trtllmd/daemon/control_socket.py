@@ -59,9 +59,8 @@ class ControlSocket:
                 listening.bind(address)
             os.chmod(draft, 0o660)
             listening.listen(256)
-            os.replace(
-                draft, self._path
-            )  # clients never see it with another mode, or not listening
+            # Clients never see it with another mode, or not listening.
+            os.replace(draft, self._path)
             return listening, os.stat(self._path)
         except OSError:
             listening.close()

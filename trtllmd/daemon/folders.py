@@ -66,7 +66,7 @@ class Folders:
         folder = FolderCalls(getattr(self._node, key))
         while True:
             try:
-                on_look(await folder.call(partial(self._look, key)))
+                on_look(await folder.check(partial(self._look, key)))
                 warnings.clear(key)
             except OSError as error:
                 warnings.add(f"{key} {folder.path} can't be used: {error.strerror}", key)

@@ -274,7 +274,7 @@ class HealthChecker:
     async def _log_end(self) -> Position:
         log, number = self._launch.log, self._launch.record.number
         with suppress(Hung):
-            return await log.call(lambda: end_of(log.path, number), _LOG_PATIENCE)
+            return await log.check(lambda: end_of(log.path, number), _LOG_PATIENCE)
         return self._scanned
 
     async def _scan_log(self) -> None:
@@ -289,7 +289,7 @@ class HealthChecker:
             return end, signatures.scan(b"".join(chunks(log.path, start, end)))
 
         try:
-            self._scanned, found = await log.call(scan, _LOG_PATIENCE)
+            self._scanned, found = await log.check(scan, _LOG_PATIENCE)
         except Hung:
             return
         for signature, _ in found:

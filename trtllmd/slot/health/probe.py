@@ -20,6 +20,7 @@ from trtllmd.slot.launch import Launch
 
 _LOOKS = 5
 _MOST_TRUSTED = 64
+_USUAL_FAILURES = HealthSettings().failures
 
 
 class Request(NamedTuple):
@@ -81,7 +82,7 @@ class Probe:
             ask = partial(self._client.ask, request.path, body=request.body, expect=request.expect)
             # A config that allows more failures than usual means to allow a long silence.
             allowed = self._health.failures
-            at_least = allowed * timeout if allowed > HealthSettings().failures else 0
+            at_least = allowed * timeout if allowed > _USUAL_FAILURES else 0
             reply = await ask_patiently(ask, self._launch, self._metrics, at_least, self._on_late)
         else:
             reply, advanced = await self._ask_within(request, timeout)

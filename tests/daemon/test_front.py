@@ -160,6 +160,23 @@ def test_an_upgrade_is_answered_though_haproxy_is_slow(node, port):
     assert get(port).json["pid"] == pid
 
 
+def test_a_command_that_is_done_is_answered_though_the_daemon_leaves(node, port):
+    node.start({"a": server.slot(front=port)})
+    listening(port)
+    daemon = node.status()["daemon"]
+    os.kill(daemon["haproxy_pid"], signal.SIGSTOP)  # the answer waits for the front
+    try:
+        with ThreadPoolExecutor() as pool:
+            cordon = pool.submit(node.api, "POST", "/v1/cordon", {"gpu": "7"})
+            until(lambda: any("cordon" in e["message"] for e in node.events()), "the cordon")
+            assert node.api("POST", "/v1/upgrade", {}).status == 200
+            assert cordon.result().status == 200
+    finally:
+        os.kill(daemon["haproxy_pid"], signal.SIGCONT)
+    node.wait_daemon(other_than_pid=daemon["pid"])
+    assert node.api("GET", "/v1/gpus").json["gpus"][7]["health"] == "cordoned"
+
+
 def test_check_and_doctor_say_how_to_get_haproxy(node):
     node.write(
         {"a": server.slot(front=node.ports.take())}, node={"haproxy": "/nonexistent/haproxy"}

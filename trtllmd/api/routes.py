@@ -40,6 +40,7 @@ class Routes:
         self._turns = asyncio.Semaphore(2)
         self._bundlers = Quota(2, "fetching a bundle")
         self._lookers = Quota(32, "asking about the GPUs")
+        self._leaving = asyncio.Event()
 
     def public(self) -> list[web.RouteDef]:
         return [
@@ -72,11 +73,7 @@ class Routes:
     async def errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             response = await handler(request)
-            if request.match_info.handler == self._upgrade_route:
-                return response  # at once: this daemon is already leaving
-            if request.method == "POST":
-                await self._node.fronts.in_step()
-            await self._node.stored(_STORE_PATIENCE)  # what a client has seen outlasts this daemon
+            await first(self._settled(request), self._leaving.wait())
             return response
         except ConfigError as error:
             problems = [self._node.secrets.redact(str(problem)) for problem in error.problems]
@@ -95,6 +92,15 @@ class Routes:
             self._node.errors.report(error, False)
             message = "internal error; the daemon's log has the details for a bug report."
             return web.json_response({"error": message}, status=500)
+
+    def release_answers(self) -> None:
+        """The daemon is leaving, so an answer that waited any longer would be lost."""
+        self._leaving.set()
+
+    async def _settled(self, request: web.Request) -> None:
+        if request.method == "POST":
+            await self._node.fronts.in_step()
+        await self._node.stored(_STORE_PATIENCE)  # what a client has seen outlasts this daemon
 
     async def _status(self, request: web.Request) -> web.Response:
         await self._node.status.refresh()

@@ -91,6 +91,7 @@ class Daemon:
             self._begin(start)
             broke = await first(self._until_done(), self._until_broken())
         finally:
+            self._routes.release_answers()
             await self._control.close()
             await self._metrics.close()
             await node.close()

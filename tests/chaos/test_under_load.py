@@ -115,6 +115,9 @@ class LoadedChaos(Chaos):
 
         def steady(status):
             slots = [slot for slot in status["slots"] if slot["name"] not in SLEEPERS]
+            if any(slot["drift"] for slot in slots):  # a fault has made a new version roll back
+                converged()
+                return False
             return all(s["state"] == "ready" and not s["other_copy"] for s in slots) and slots
 
         until(converged, "the config on disk to be in force")

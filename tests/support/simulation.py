@@ -65,9 +65,6 @@ class Simulation:
     def respawn(self, after=0):
         """The daemon dies, and `after` seconds later another takes over."""
         self.wait(self.node.close())
-        for copy in self.node.slots.copies():  # its timers would die with its process
-            if timer := copy.instance._timer:
-                timer.cancel()
         self.sleep(after)
         self._begin(str(self.settings["runtime_dir"]))
 

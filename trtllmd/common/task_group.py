@@ -33,7 +33,7 @@ class Tasks:
         task = asyncio.ensure_future(run())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        if self._is_closed:  # a timer may still fire
+        if self._is_closed:  # a signal or a client may still ask for one
             task.cancel()
         return task
 

@@ -231,6 +231,8 @@ class Node:
         await self._forwarding.finish()
         await self.flush()
         await self.tasks.close()
+        for copy in self.slots.copies():
+            copy.instance.cancel_timer()
         await self.gpus.close()
         await self._prober.close()
 

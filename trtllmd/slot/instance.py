@@ -208,9 +208,13 @@ class Instance:
         if after.asked:
             launch.note_sequel(stays_down=self._owner.stays_down(self), dormant=after.dormant)
 
-    def _set_timer(self) -> None:
+    def cancel_timer(self) -> None:
+        """For a daemon that leaves: the next one sets its own."""
         if self._timer:
             self._timer.cancel()
+
+    def _set_timer(self) -> None:
+        self.cancel_timer()
         due = machine.deadline(self.lifecycle, self.blueprint.settings)
         if due is None:
             return

@@ -1,6 +1,7 @@
 """asyncio helpers."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -75,6 +76,12 @@ async def sleep_awake(seconds: float) -> None:
         timer.cancel()
 
 
+def until_beat(interval: float) -> float:
+    """Seconds to wait, so that all that repeats at one interval wakes the daemon once."""
+    wait = interval - time.monotonic() % interval
+    return wait if wait > interval / 4 else wait + interval
+
+
 class Pulse:
     """Wakes whoever waits for something to change."""
 
@@ -83,12 +90,12 @@ class Pulse:
 
     def fire(self) -> None:
         for waiter in self._waiters:
-            _settle(waiter)
+            settle(waiter)
 
     async def wait(self, timeout: float | None = None) -> None:
         loop = asyncio.get_running_loop()
         waiter = loop.create_future()
-        timer = None if timeout is None else loop.call_later(timeout, _settle, waiter)
+        timer = None if timeout is None else loop.call_later(timeout, settle, waiter)
         self._waiters.add(waiter)
         try:
             await waiter
@@ -102,6 +109,6 @@ class Pulse:
             await self.wait()
 
 
-def _settle(waiter: "asyncio.Future[None]") -> None:
+def settle(waiter: "asyncio.Future[None]") -> None:
     if not waiter.done():
         waiter.set_result(None)

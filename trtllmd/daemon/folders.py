@@ -5,7 +5,6 @@ import errno
 import fcntl
 import json
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -14,6 +13,7 @@ from pathlib import Path
 from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.files import is_our_folder
 from trtllmd.common.folder_calls import Call, FolderCalls, Hung
+from trtllmd.common.tasks import until_beat
 from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.host import procfs
 from trtllmd.state.paths import Paths
@@ -72,7 +72,7 @@ class Folders:
                 warnings.add(f"{key} {folder.path} can't be used: {error.strerror}", key)
             except Occupied as error:
                 warnings.add(str(error), key)
-            await asyncio.sleep(_INTERVAL - time.monotonic() % _INTERVAL)
+            await asyncio.sleep(until_beat(_INTERVAL))
 
     def _look(self, key: str) -> bool:
         folder = getattr(self._node, key)

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+from trtllmd.common.tasks import until_beat
+
 
 class Lifeline:
     def __init__(self, descriptor: int) -> None:
@@ -38,4 +40,4 @@ class Lifeline:
         """Sent from the event loop, so that it stops when the loop does."""
         while True:
             self.say("beat")
-            await asyncio.sleep(hang_timeout / 4)
+            await asyncio.sleep(until_beat(hang_timeout / 4))

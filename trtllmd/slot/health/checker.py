@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from trtllmd.common.folder_calls import Hung
-from trtllmd.common.tasks import Pulse, first
+from trtllmd.common.tasks import Pulse, first, until_beat
 from trtllmd.config.settings import HealthSettings
 from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import Signature
@@ -200,7 +200,7 @@ class HealthChecker:
     async def _rest(self, interval: float, seen: int) -> None:
         """A probe that was under way when suspicion arose does not answer it."""
         if self._suspicions == seen:
-            await self._suspect.wait(_until_next(interval))
+            await self._suspect.wait(until_beat(interval))
         else:
             await asyncio.sleep(min(interval, _LEAST_REST))
 
@@ -246,7 +246,7 @@ class HealthChecker:
     async def _watch_load(self) -> None:
         while self.metrics.may_show_load:
             await self.metrics.read(self._settings.timeout)
-            await asyncio.sleep(_until_next(self._settings.interval))
+            await asyncio.sleep(until_beat(self._settings.interval))
         await asyncio.Future()
 
     async def _watch_ranks(self) -> None:
@@ -299,13 +299,8 @@ class HealthChecker:
                 self.notice(signature.id, signature.cause, signature.advice)
 
 
+@lru_cache
 def _liveness_request(path: str) -> Request:
     return Request(
         path, None, digest_of(path), lambda reply, trusted: judge_liveness(reply, trusted=trusted)
     )
-
-
-def _until_next(interval: float) -> float:
-    """All slots probe on the same beat, so that the daemon wakes once for them."""
-    wait = interval - time.monotonic() % interval
-    return wait if wait > interval / 4 else wait + interval

@@ -17,7 +17,7 @@ from aiohttp.connector import Connection
 
 from trtllmd.common.net import host_and_port
 from trtllmd.common.shortage import SHORTAGES
-from trtllmd.common.tasks import first, sleep_awake
+from trtllmd.common.tasks import first, settle, sleep_awake
 
 # Seconds, or what returns when it is time to give up.
 Patience = float | Callable[[], Awaitable[object]]
@@ -99,11 +99,13 @@ class Prober:
         """
         began, content = time.monotonic(), _Body(expect, series)
         status: int | None = None
-        has_enough = asyncio.Event()
+        loop = asyncio.get_running_loop()
+        stream_is_long: asyncio.Future[None] = loop.create_future()
+        stream_timer: asyncio.TimerHandle | None = None
         headers = {} if body is None else {"Content-Type": "application/json"}
 
         async def exchange() -> None:
-            nonlocal status
+            nonlocal status, stream_timer
             async with self._session(target.reset).request(
                 "GET" if body is None else "POST",
                 f"http://{host_and_port(target.host, target.port)}{path}",
@@ -114,21 +116,19 @@ class Prober:
                 status = response.status
                 while content.size < _LARGEST_REPLY and (data := await response.content.readany()):
                     content.add(data)
-                    if content.has_expected:
-                        has_enough.set()
-
-        async def stream_is_long() -> None:
-            await has_enough.wait()
-            await asyncio.sleep(_LONGEST_STREAM)
+                    if content.has_expected and callable(patience) and not stream_timer:
+                        stream_timer = loop.call_later(_LONGEST_STREAM, settle, stream_is_long)
 
         try:
-            limits = [given_up(patience), *([stream_is_long()] if callable(patience) else [])]
-            ended = await first(exchange(), *limits) == 0
+            ended = await first(exchange(), given_up(patience), stream_is_long) == 0
         except (aiohttp.ClientError, OSError, ValueError) as error:
             code = getattr(error, "errno", None)
             known = isinstance(code, int) and code in errno.errorcode
             why = os.strerror(code or 0).lower() if known else str(error) or type(error).__name__
             return Reply(time.monotonic() - began, text=why, our_fault=code in _OUR_TROUBLE)
+        finally:
+            if stream_timer:
+                stream_timer.cancel()
         seconds = time.monotonic() - began if ended or callable(patience) else patience
         return Reply(seconds, status, content.text(), timed_out=not ended)
 
@@ -155,5 +155,5 @@ class _ResettingConnector(aiohttp.TCPConnector):
         return connection
 
 
-async def given_up(patience: Patience) -> None:
-    await (patience() if callable(patience) else sleep_awake(patience))
+def given_up(patience: Patience) -> Awaitable[object]:
+    return patience() if callable(patience) else sleep_awake(patience)

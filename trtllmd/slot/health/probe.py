@@ -101,7 +101,8 @@ class Probe:
         if verdict is Verdict.FAILED and self._launch.is_on_trial(self.kind):
             verdict = Verdict.REJECTED
         # A reload cancels the watch, but an answer that came at the same moment still gets here.
-        return Attempt(request, reply, verdict if health == self._health else Verdict.UNKNOWN)
+        is_current = health is self._health or health == self._health
+        return Attempt(request, reply, verdict if is_current else Verdict.UNKNOWN)
 
     def count(self, attempt: Attempt) -> Failure | None:
         """Returns the failure, if this was one too many."""

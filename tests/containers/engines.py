@@ -53,9 +53,11 @@ class Engine:
         return "sha256:" + self("image", "inspect", "--format={{.Id}}", tag).rpartition(":")[2]
 
     def trust(self, registry):
-        """Docker trusts loopback by itself."""
+        """In the sandbox's /etc, the only file that conda-forge's Podman 5.8.2 reads for a pull.
+        Docker trusts loopback by itself."""
         text = f'[[registry]]\nlocation = "{registry}"\ninsecure = true\n'
-        (self.folder / "registries.conf").write_text(text)
+        with open("/etc/containers/registries.conf", "a") as file:
+            file.write(text)
 
     def containers(self):
         return self("ps", "--all", "--format={{.Names}}").split()
@@ -132,11 +134,10 @@ class Podman(Engine):
             [network]
             network_config_dir = "{folder}/net"
         """)
-        (folder / "registries.conf").touch()
         self.argv = [
             *("env", f"CONTAINERS_CONF={folder}/containers.conf", *variables),
             *(f"{programs}/podman", f"--root={folder}/root", f"--runroot={folder}/run"),
-            *("--storage-driver=overlay", f"--registries-conf={folder}/registries.conf"),
+            "--storage-driver=overlay",
         ]
 
 

@@ -49,6 +49,7 @@ def test_an_image_is_pulled_while_the_old_server_serves(node, engine, boxed):
         engine.trust(source.host)
         refused = node.reload({"a": boxed(container=f"{source.host}/absent")})
         assert refused.returncode == 2 and "can't be pulled" in refused.stderr
+        assert "manifest unknown" in refused.stderr
 
         image = f"{source.host}/new:1"
         never = node.reload({"a": boxed(container={"image": image, "pull": "never"})})

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from trtllmd.runtimes.spec import Progress
+from trtllmd.slot.health import http
 from trtllmd.slot.health.http import Prober, Target
 from trtllmd.slot.health.page import read_page
 
@@ -12,7 +13,7 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi"
 STREAM = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\ntoken\r\n"
 
 
-def ask(answer, *, timeout=60, body=None, before=None):
+def ask(answer, *, timeout=60, body=None, expect="", before=None):
     """Probes a server that never hangs up. Returns once the prober has, with what it sent."""
 
     async def main():
@@ -29,7 +30,8 @@ def ask(answer, *, timeout=60, body=None, before=None):
         prober = Prober()
         async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
             port = server.sockets[0].getsockname()[1]
-            reply = await prober.ask(Target("127.0.0.1", port), "/route?a=1", timeout, body)
+            target = Target("127.0.0.1", port)
+            reply = await prober.ask(target, "/route?a=1", timeout, body, expect)
             request = await asyncio.wait_for(received, 60)
         await prober.close()
         return reply, request
@@ -58,6 +60,21 @@ def test_a_silent_server_times_out():
 def test_a_stream_that_does_not_end_keeps_its_beginning():
     reply, _ = ask(STREAM, timeout=1)
     assert (reply.status, reply.text, reply.timed_out) == (200, "token", True)
+
+
+@pytest.mark.parametrize(("expect", "is_enough"), [("", True), ("tok", True), ("other", False)])
+def test_a_patient_probe_leaves_a_long_stream_once_it_has_seen_enough(
+    monkeypatch, expect, is_enough
+):
+    monkeypatch.setattr(http, "_LONGEST_STREAM", 0.01)
+    given_up = []
+
+    async def patience():
+        await asyncio.sleep(60 if is_enough else 1)
+        given_up.append(True)
+
+    reply, _ = ask(STREAM, timeout=patience, expect=expect)
+    assert (reply.text, reply.timed_out, not given_up) == ("token", True, is_enough)
 
 
 def test_time_in_which_the_daemon_did_not_run_is_not_held_against_the_server():

@@ -238,6 +238,25 @@ def test_a_daemon_that_dies_at_any_instant_finishes_the_change(sim, moment, flaw
     assert behind(sim) == ["1" if flaw else "2"] * 2
 
 
+@pytest.mark.parametrize("verbs", [(), ("stop",), ("stop", "start")])
+def test_a_slot_whose_only_group_is_a_retired_copy_keeps_its_own_orders(sim, verbs):
+    run(sim, web("--v=1"))
+    sim.proxy.in_flight["web.1"] = 1  # so that it drains for long
+    sim.begin_reload(web("--v=2"))
+    sim.until(lambda: behind(sim) == ["2"])
+    sim.respawn()
+    sim.groups("web")[-1].exit(1)
+    sim.until(lambda: sim.node.plan.blueprints["web"].assignment.lane == 0)
+    for verb in verbs:
+        sim.act(verb, "web", wait=False)
+    sim.respawn()
+    sim.proxy.in_flight.clear()
+    sim.sleep(60)
+    assert (sim.state("web"), behind(sim)) == (
+        ("stopped", []) if verbs == ("stop",) else ("ready", ["1"])
+    )
+
+
 def numbers(sim):
     sim.sleep(5)
     return [(one.number, one.how, one.keys) for one in sim.node.versions.of("web")]

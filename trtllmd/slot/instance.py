@@ -45,9 +45,6 @@ class Owner(Protocol):
     def is_active(self, instance: "Instance") -> bool:
         """False for a new copy that has yet to take over, and for an old one after that."""
 
-    def stays_down(self, instance: "Instance") -> bool:
-        """Whether a daemon that takes over a stop under way must leave the slot stopped."""
-
     def on_launched(self, number: int) -> None: ...
 
     def on_loaded(self, seconds: float) -> None: ...
@@ -205,8 +202,6 @@ class Instance:
             launch.note_failure(failures.start_timed_out(seconds, before.reason))
         elif action is Action.DRAIN or (after.asked and before.phase in _ALIVE):
             launch.note_stop(after.asked, began=after.since + after.delay)
-        if after.asked:
-            launch.note_sequel(stays_down=self._owner.stays_down(self), dormant=after.dormant)
 
     def cancel_timer(self) -> None:
         """For a daemon that leaves: the next one sets its own."""

@@ -169,10 +169,6 @@ class Slot(Copy):
     def is_active(self, instance: Instance) -> bool:
         return instance is self.instance
 
-    def stays_down(self, instance: Instance) -> bool:
-        is_for_now = self.leaving and self.is_active(instance)
-        return self._stopped if is_for_now else not instance.lifecycle.wanted
-
     def on_launched(self, number: int) -> None:
         self.history.launched(number)
 
@@ -181,6 +177,7 @@ class Slot(Copy):
 
     def on_transition(self, instance: Instance, before: Lifecycle, failure: Failure | None) -> None:
         after, settings = instance.lifecycle, self.blueprint.settings
+        self._note_sequel()
         if self.is_active(instance):
             self.history.record(before, after, failure, settings, save_lifecycle=not self.leaving)
         elif self.other:
@@ -197,6 +194,14 @@ class Slot(Copy):
 
     def on_cleared(self, launch: Launch, reason: str) -> None:
         self._hooks.call("post_stop", launch.record.blueprint, self.history.stop_event(reason))
+
+    def _note_sequel(self) -> None:
+        """What the slot does once a stop is over. A retired copy's record says it too: that may
+        be the only group which the next daemon finds."""
+        stays_down = self._stopped if self.leaving else not self.wanted
+        for copy in self.copies:
+            if copy.launch and copy.lifecycle.asked:
+                copy.launch.note_sequel(stays_down=stays_down, dormant=self.lifecycle.dormant)
 
     @property
     def _stopped(self) -> bool:

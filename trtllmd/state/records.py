@@ -139,7 +139,7 @@ class LaunchRecord(Stored):
     mpi_namespace: str | None = None
     stop_reason: str | None = None
     stop_began: float = 0.0
-    stays_down: bool = False
+    stays_down: bool = False  # its slot does, once it has ended
     dormant: bool = False  # its slot sleeps once it has ended
     checkpoint: Checkpoint | None = None
     signalled: ProcessId | None = None  # the process that was told to drain

@@ -1,10 +1,14 @@
 """What a front is told, and changes that start the new server first. On a virtual clock."""
 
+import asyncio
+
 import pytest
 
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
+from trtllmd.diagnose import failures
 from trtllmd.node.errors import NotFound, Refused
+from trtllmd.slot.health import processes
 
 PROBED = {"inference": {"path": "/infer"}}
 
@@ -52,6 +56,26 @@ def test_requests_wait_only_while_a_server_is_on_its_way(sim):
     assert told()[:2] == (0, False) and told()[2].startswith("web is failed: the server exited")
     sim.act("stop", "web")
     assert told() == (0, False, "web is stopped: an operator stopped it")
+
+
+@pytest.mark.parametrize("was", ["ready", "unhealthy"])
+def test_requests_wait_from_the_moment_that_a_rank_is_lost(sim, monkeypatch, was):
+    lost = asyncio.Event()
+
+    async def first_loss(_):
+        await lost.wait()
+        return failures.rank_gone(1)
+
+    monkeypatch.setattr(processes, "first_loss", first_loss)
+    run(sim, web("--v=1", health={"failures": 3, "interval": "10s"}))
+    sim.group("web").listening = was == "ready"
+    sim.until_state("web", was)
+    sim.sleep(0.1)
+    assert behind(sim) == ["1"]
+    lost.set()
+    sim.sleep(0.1)
+    assert sim.group("web").running and "rank 1" in sim.shown("web")["reason"]
+    assert (behind(sim), sim.proxy.routes["web"].holds) == ([], True)
 
 
 def test_a_drain_waits_for_the_fronts_count(sim):

@@ -35,7 +35,7 @@ def route_of(
     front, members = settings.front, list(members)
     assert front
     up = [slot for slot in members if slot.phase in SERVING and not awaits_proof(slot)]
-    up = [slot for slot in up if slot.name not in closed]
+    up = [slot for slot in up if slot.name not in closed and not _is_doomed(slot)]
     # One that fails its probes is better than none.
     chosen = [slot for slot in up if _is_well(slot)] or up
     coming = [slot for slot in members if slot.wanted and slot.phase is not Phase.FAILED]
@@ -58,6 +58,10 @@ def route_of(
         reason=redact(reason),
         retry_after=retry_after,
     )
+
+
+def _is_doomed(slot: Slot) -> bool:
+    return slot.health is not None and slot.health.loss is not None
 
 
 def _is_well(slot: Slot) -> bool:

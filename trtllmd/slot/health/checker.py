@@ -68,6 +68,7 @@ class HealthChecker:
         self.notices: dict[str, Notice] = {}
         self.first_inference: Verdict | None = None
         self.trouble_since: float | None = None
+        self.loss: Failure | None = None  # of a rank: it is ended once mpirun could report
         self._complaints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         self._accepted: InferenceProbe | None = None  # the one among the fallbacks that passed
@@ -250,7 +251,8 @@ class HealthChecker:
         await asyncio.Future()
 
     async def _watch_ranks(self) -> None:
-        failure = await processes.first_loss(self._launch)
+        failure = self.loss = self.loss or await processes.first_loss(self._launch)
+        self._complaints.clear()  # this one is the reason to show
         self._complain("ranks", failure.cause)
         await asyncio.sleep(processes.REPORT_SECONDS)
         self._fail(failure)

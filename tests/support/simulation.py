@@ -103,15 +103,21 @@ class Simulation:
         return self._client(self.node.commands.reload(0, only=only, wait=True))
 
     def rollback(self, name, to=None):
-        return self.wait(self.node.commands.rollback(name, to, 0))
+        return self.wait(self.begin_rollback(name, to))
+
+    def begin_rollback(self, name, to=None):
+        return self._client(self.node.commands.rollback(name, to, 0))
 
     def _client(self, command):
         self._clients.append(self.loop.create_task(command))
         return self._clients[-1]
 
     def cordon(self, index, drain=False):
+        return self.wait(self.begin_cordon(index, drain))[1]
+
+    def begin_cordon(self, index, drain=False):
         gpu = self.node.gpus.find(str(index))
-        return self.wait(self.node.commands.cordon(gpu, "", 0, drain=drain))[1]
+        return self._client(self.node.commands.cordon(gpu, "", 0, drain=drain))
 
     # Time
 

@@ -13,9 +13,10 @@ from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import NotFound, Refused
 
 SEEDS = int(os.environ.get("TRTLLMD_SIMULATED_SEEDS", 6))
-FAULTS, CHECK_EVERY = 60, 15
+FAULTS, CHECK_EVERY = 60, 12
 ALWAYS_ON, SLEEPERS = ("one", "web", "solo", "plain"), ("nap", "doze")
 NAMES = (*ALWAYS_ON, *SLEEPERS)
+REFUSALS = (Refused, NotFound, ConfigError)
 
 
 class Mischief:
@@ -23,11 +24,13 @@ class Mischief:
         self.sim, self.random = sim, random.Random(seed)
         self.versions = dict.fromkeys(NAMES, 0)
         self.bad, self.stopped = set(), set()
-        self.replicas = 2
+        self.commands = []  # of the present daemon
+        self.replicas, self.stop_seconds = 2, self.random.choice([1, 20, 20])
+        self.target = "one"  # most faults strike one slot, so that they meet
 
     def slots(self):
         def one(name, **settings):
-            flags = [f"--v={self.versions[name]}", "--load=4", "--stop=3"]
+            flags = [f"--v={self.versions[name]}", "--load=2", f"--stop={self.stop_seconds}"]
             flags += ["--exit=1"] * (name in self.bad)
             front = {} if name == "plain" else {"front": 9000 + NAMES.index(name)}
             return slot(*flags, health=PROBED, restart={"max_failures": 1000}, **front, **settings)
@@ -44,11 +47,11 @@ class Mischief:
     def strike(self):
         faults = [self.change, self.kill, self.respawn] * 3
         faults += [self.command, self.command, self.roll_back, self.request, self.lose_gpu]
-        fault, name = self.random.choice(faults), self.random.choice(["one", "one", *NAMES])
+        fault, name = self.random.choice(faults), self.random.choice([self.target] * 20 + [*NAMES])
         print(f"{self.sim.now:.2f} {fault.__name__} {name}")
-        with contextlib.suppress(Refused, NotFound, ConfigError):
+        with contextlib.suppress(*REFUSALS):
             fault(name)
-        self.sim.sleep(self.random.choice([0.01, 0.5, 1, 2, 4.2, 5, 8]))
+        self.sim.sleep(self.random.choice([0.01, 0.5, 1, 2.2, 2.2, 4]))
 
     def check_fronts(self):
         """None refuses a request that a slot could answer later, or has a server that stops."""
@@ -76,6 +79,7 @@ class Mischief:
             self.random.choice(groups).exit(-signal.SIGKILL)
 
     def respawn(self, _):
+        self.commands.clear()
         self.sim.respawn(after=self.random.choice([0, 1, 5]))
 
     def command(self, name):
@@ -103,15 +107,17 @@ class Mischief:
             self.sim.wait(node.commands.uncordon(node.gpus.find(uuid), 0))
 
     def in_background(self, task):
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        async def answer():
+            with contextlib.suppress(*REFUSALS):
+                await task
+
+        self.commands.append(self.sim.loop.create_task(answer()))
 
     def check(self):
         """With no help, each slot comes to what its operator last asked for."""
         sim = self.sim
-        sim.until(lambda: not sim.node.plan.journal)
+        sim.until(lambda: all(task.done() for task in self.commands) and not sim.node.plan.journal)
         sim.sleep(30)
-        sim.until(lambda: not sim.node.plan.journal)
-        sim.sleep(10)
         for one in sim.node.slots:
             is_stopped = one.blueprint.set_name in self.stopped
             assert (one.name, one.wanted, one.other) == (one.name, not is_stopped, None)
@@ -124,6 +130,7 @@ class Mischief:
         serving = sorted(group.spec.resources.slot for group in sim.backend.servers())
         assert serving == sorted(name for name, state in sim.states().items() if state == "ready")
         assert len(sim.groups("bystander")) == 1
+        self.target = self.random.choice(["one", "web", *NAMES])
 
 
 @pytest.mark.slow
@@ -133,8 +140,11 @@ def test_each_slot_comes_to_what_was_asked_of_it(sim, seed):
     sim.start(mischief.slots(), virtual_gpus=9)
     sim.patience = 600
     mischief.check()
-    for fault in range(1, FAULTS + 1):
-        mischief.strike()
-        mischief.check_fronts()
-        if fault % CHECK_EVERY == 0:
-            mischief.check()
+    try:
+        for fault in range(1, FAULTS + 1):
+            mischief.strike()
+            mischief.check_fronts()
+            if fault % CHECK_EVERY == 0:
+                mischief.check()
+    finally:  # pytest shows this only for a test that failed
+        print(*(f"{one.slot}: {one.message}" for one in sim.node.events.entries), sep="\n")

@@ -49,7 +49,7 @@ def test_nothing_above_groups_asks_the_kernel():
     below = ("trtllmd.host", "trtllmd.groups.local", "psutil")
     for name, source in sources(*SUPERVISOR).items():
         assert not [one for one in imported_names(source) if one.startswith(below)], name
-    assert [name for name, source in sources("slot", "node").items() if "/proc/" in source] == []
+    assert [name for name, source in sources(*SUPERVISOR).items() if "/proc/" in source] == []
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Clean-up takes only what is the daemon's own, and survives whatever a server leaves."""
 
+import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -47,6 +49,18 @@ def test_a_dead_mount_in_tmpdir_wedges_neither_a_restart_nor_a_shutdown(node, mo
         assert node.stop() == 0
 
 
+def test_what_is_mounted_in_a_cache_does_not_count_towards_its_size(node, mounts):
+    (store := node.folder / "store").mkdir()
+    (store / "weights").write_bytes(b"x" * 2**20)
+    node.run({"a": SLOT}, node={"cache_max_size": "150KiB"}, prefix=mounts.prefix)
+    (point := folders(node)["CACHE"] / "tool/my models").mkdir(parents=True)
+    (kernel := point.with_name("kernel")).write_text("x")
+    mounts.run("mount", "--bind", store, point)
+    assert node.ctl("restart", "a").returncode == 0
+    assert kernel.exists()
+    mounts.run("umount", point)
+
+
 def test_no_depth_mode_or_link_is_too_much_for_a_removal(tmp_path):
     (precious := tmp_path / "precious").mkdir()
     (precious / "file").touch()
@@ -63,6 +77,20 @@ def test_no_depth_mode_or_link_is_too_much_for_a_removal(tmp_path):
     os.close(here)
     assert remove_tree(str(tmp_path / "top")) == []
     assert [path.name for path in tmp_path.rglob("*")] == ["precious", "file"]
+
+
+def test_a_first_run_has_the_names_of_its_plan_and_another_container_has_others(node):
+    if os.geteuid() != 0:
+        pytest.skip("it needs root")
+    node.write({"a": server.slot()})
+    plan = [node.scripts / "trtllmd", "plan", "--json", "-c", node.config]
+
+    def planned(*prefix):
+        shown = subprocess.check_output([*prefix, *plan], env=node.env)
+        return json.loads(shown)["slots"][0]["shm_prefix"]
+
+    here, elsewhere = planned(), planned("unshare", "--pid", "--fork", "--mount-proc")
+    assert node.run()["a"]["shm_prefix"] == here != elsewhere
 
 
 def test_two_nodes_with_the_same_names_part_ways(node, make_node, mounts):

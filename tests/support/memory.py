@@ -187,6 +187,9 @@ class MemoryBackend:
     def port_obstacle(self, address, port):
         return self.obstacles.get(port)
 
+    def mount_points(self):
+        return set()
+
     def read_ahead(self, paths, called_off):
         self.reads.append((paths, len(self.servers())))
         return 0

@@ -21,7 +21,7 @@ from trtllmd.host import procfs, shm
 from trtllmd.plan.build import build_plan, needs_gpus
 from trtllmd.state import files
 from trtllmd.state.paths import Paths, in_force_path, private_folder
-from trtllmd.state.records import InForce, LaunchRecord, NodeState
+from trtllmd.state.records import InForce, LaunchRecord
 from trtllmd.state.recovered import Recovered, recover
 
 _NVML_PATIENCE = 15.0
@@ -39,14 +39,14 @@ class Start:
 
 def choose(config_path: str, resume_in: str | None) -> Start:
     """Writes nothing. `resume_in` is the runtime folder of the daemon that this one replaces."""
-    hung = []
+    hung, salt = [], procfs.pid_namespace()
     try:
         if resume_in and (in_force := _read_in_force(resume_in)):
-            return Start(in_force, recover(in_force.node))
+            return Start(in_force, recover(in_force.node, salt))
     except Hung as error:
         hung.append(error.filename)
     config = load_config(config_path)
-    found = recover(config.node, hung)
+    found = recover(config.node, salt, hung)
     start, earlier = _from_disk(config, found), found.running.in_force
     groups = [record.group for record in found.running.launches.values() if record]
     is_running = any(procfs.running(group.shim_pid, group.shim_start) for group in groups)
@@ -58,8 +58,9 @@ def choose(config_path: str, resume_in: str | None) -> Start:
 def occupy(start: Start, folders: Folders, *, is_first: bool) -> Start:
     """Lock the node, and only then read for good what is stored. Raises Occupied."""
     node, is_fresh = start.in_force.node, is_first and not start.reload
-    found = recover(node, folders.take(start.found.hung, must=is_fresh), set_aside=True)
-    state = found.node or NodeState()
+    hung = folders.take(start.found.hung, must=is_fresh)
+    found = recover(node, start.found.first_salt, hung, set_aside=True)
+    state = found.state
     if shm.claim(instance_id(node, state.salt)) or not (is_fresh and start.config):
         return replace(start, found=found)
     # Another container has the same folder names and salt, and so our files would be its files.
@@ -85,7 +86,7 @@ def check_takeover(config_path: str, runtime_dir: str) -> None:
     if in_force is None:
         path = in_force_path(runtime_dir)
         raise ConfigError([Problem("the config in force can't be read.", file=str(path))])
-    paths, found = Paths(in_force.node), recover(in_force.node)
+    paths, found = Paths(in_force.node), recover(in_force.node, procfs.pid_namespace())
     unread = [paths.launch(name) for name, one in found.running.launches.items() if not one]
     # The daemon runs on meanwhile, and removes the record of a launch that has ended.
     unread = [path for path in unread if path.exists() and not files.load(path, LaunchRecord)]
@@ -101,7 +102,7 @@ def _from_disk(config: Config, found: Recovered, known: Inventory | None = None)
     inventory = static_inventory(node) or (known if known and known.source == "nvml" else None)
     if inventory is None:
         inventory = read_inventory(node, _NVML_PATIENCE) if needs_gpus(config) else no_gpus()
-    plan = build_plan(config, (found.node or NodeState()).context(node, inventory))
+    plan = build_plan(config, found.state.context(node, inventory))
     errors = [problem for problem in plan.problems if problem.severity is Severity.ERROR]
     try:
         load_signatures(node.signatures)

@@ -225,6 +225,9 @@ class Backend(Protocol):
     def sweep(self, assignment: Assignment, called_off: Callable[[], bool]) -> list[str]:
         """Remove the temporary files of a slot that has no group. Blocks. Returns mounts left."""
 
+    def mount_points(self) -> set[str]:
+        """Blocks, but on no mount."""
+
     def remove_containers(self, engine: Sequence[str], node_id: str) -> list[str]:
         """This node's that belong to no group. Blocks. Returns their names; raises EngineError."""
 

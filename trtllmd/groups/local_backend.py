@@ -19,7 +19,7 @@ from trtllmd.groups.local import LAUNCH_VARIABLE, LocalGroup
 from trtllmd.groups.preflight import lingering_port, port_obstacle, unmet
 from trtllmd.groups.shim import memory_file
 from trtllmd.groups.shim_files import StatusReader, encode_order
-from trtllmd.host import cgroup, memory, page_cache, procfs, shm
+from trtllmd.host import cgroup, memory, mounts, page_cache, procfs, shm
 from trtllmd.host.executables import find_executable
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.spec import LaunchSpec
@@ -121,6 +121,9 @@ class LocalBackend:
 
     def sweep(self, assignment: Assignment, called_off: Callable[[], bool] = bool) -> list[str]:
         return shm.sweep(assignment.shm_prefix, assignment.tmp_dir, called_off)
+
+    def mount_points(self) -> set[str]:
+        return mounts.mount_points()
 
     def read_ahead(self, paths: Sequence[str], called_off: Callable[[], bool]) -> int:
         return page_cache.read_ahead(paths, called_off)

@@ -134,6 +134,14 @@ def boot_id() -> str:
         return file.read().strip()
 
 
+def pid_namespace() -> str:
+    """Names ours, for as long as it lasts."""
+    number = os.stat("/proc/self/ns/pid").st_ino
+    # The kernel gives a namespace's number to the next container, whose pid 1 starts later.
+    first = find(1)
+    return f"{number}.{first.start}" if first else str(number)
+
+
 def can_spare(descriptor: int) -> bool:
     """Whether one that is a mere convenience may stay open: others must be left for real work."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

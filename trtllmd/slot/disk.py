@@ -63,7 +63,8 @@ class Disk:
             mounts = await in_thread(self._backend.sweep, assignment, called_off)
             if await self._answers(assignment):
                 mounts += await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)
-                gone = await in_thread(disk_folders.trim, assignment.cache_dir, limit, called_off)
+                trim = partial(disk_folders.trim, assignment.cache_dir, limit)
+                gone = await in_thread(trim, self._backend.mount_points, called_off)
                 if gone:
                     over = f"its cache was over node.cache_max_size ({format_size(limit)})"
                     message = f"{over}; removed {shorten(', '.join(gone), 200)}"

@@ -1,7 +1,6 @@
 """A slot's folders on disk. All of this blocks, and follows no link."""
 
 import os
-import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,7 +34,9 @@ def remove(folder: str, called_off: Callable[[], bool]) -> list[str]:
     return remove_tree(folder, called_off) if is_our_folder(folder) else []
 
 
-def trim(cache_dir: str, limit: int, called_off: Callable[[], bool]) -> list[str]:
+def trim(
+    cache_dir: str, limit: int, mount_points: Callable[[], set[str]], called_off: Callable[[], bool]
+) -> list[str]:
     """Remove whole entries, the one written longest ago first, until the rest fit. Returns them.
 
     Half a tool's cache may be worse than none, so only whole entries are called off.
@@ -43,7 +44,7 @@ def trim(cache_dir: str, limit: int, called_off: Callable[[], bool]) -> list[str
     removed = []
     with suppress(OSError):
         names = os.listdir(cache_dir) if is_our_folder(cache_dir) else []
-        real, mounts = os.path.realpath(cache_dir), _mount_points() if names else set()
+        real, mounts = os.path.realpath(cache_dir), mount_points() if names else set()
         entries = sorted((*_measure(os.path.join(real, name), mounts), name) for name in names)
         total = sum(size for _, size, _ in entries)
         # One that can never fit goes first, so that it does not take the others with it.
@@ -67,10 +68,3 @@ def _measure(path: str, mounts: set[str]) -> tuple[float, int]:
             if stat.S_ISDIR(status.st_mode):
                 unvisited += (os.path.join(path, name) for name in os.listdir(path))
     return written, size
-
-
-def _mount_points() -> set[str]:
-    with open("/proc/self/mounts", "rb") as table:
-        escaped = [row.split()[1] for row in table]
-    octal = re.compile(rb"\\([0-7]{3})")
-    return {os.fsdecode(octal.sub(lambda code: bytes([int(code[1], 8)]), one)) for one in escaped}

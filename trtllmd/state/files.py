@@ -74,6 +74,6 @@ def write_atomic(path: Path, text: str, *, durable: bool = False) -> None:
             os.close(folder)
 
 
-def read_node_state(node: NodeSettings) -> NodeState:
+def read_node_state(node: NodeSettings, first_salt: str) -> NodeState:
     """For commands that write nothing."""
-    return load(Paths(node).node_state, NodeState) or NodeState()
+    return load(Paths(node).node_state, NodeState) or NodeState(salt=first_salt)

@@ -16,7 +16,7 @@ class NodeFile:
 
     def __init__(self, paths: Paths, found: Recovered, lasting: Store, running: Store) -> None:
         self._paths, self._lasting, self._running = paths, lasting, running
-        self.state = found.node or NodeState()
+        self.state = found.state
         self._is_saved = False
 
     def set_stopped(self, slots: Collection[str], *, stopped: bool) -> None:

@@ -6,11 +6,7 @@ these hold, needs a FORMAT that no release has used: that one it refuses, and le
 
 import os
 from collections.abc import Collection
-from contextlib import suppress
-from pathlib import Path
 from typing import Literal
-
-from pydantic import Field
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.allocation.names import instance_id
@@ -39,24 +35,13 @@ class Cordon(Record):
     by_hand: bool
 
 
-def _first_salt() -> str:
-    """Tells apart containers that use the same folder names and share the host's /dev/shm.
-
-    Not random, so that `plan` shows the names that a first `run` will use.
-    """
-    namespace = os.stat("/proc/self/ns/pid").st_ino
-    # The kernel gives a namespace's number to the next container, whose pid 1 starts later.
-    with suppress(OSError):
-        start = Path("/proc/1/stat").read_bytes().rpartition(b")")[2].split()[19]
-        return f"{namespace}.{start.decode()}"
-    return str(namespace)
-
-
 class NodeState(Stored):
     """<state_dir>/node.json: what outlives a reboot. The runtime folder has a copy."""
 
     revision: int = 0
-    salt: str = Field(default_factory=_first_salt)
+    # Tells apart containers that use the same folder names and share the host's /dev/shm. The
+    # first is not random, so that `plan` shows the names that a first `run` will use.
+    salt: str = ""
     assignments: dict[str, Assignment] = {}
     surveys: dict[str, Survey] = {}
     stopped: tuple[str, ...] = ()  # by an operator

@@ -50,6 +50,7 @@ class Recovered:
     running: Running
     warnings: list[str]
     hung: list[str]  # the folders that gave no answer
+    first_salt: str
 
     @property
     def node(self) -> NodeState | None:
@@ -57,9 +58,14 @@ class Recovered:
         found = filter(None, (self.lasting.node, self.running.node))
         return max(found, key=lambda state: state.revision, default=None)
 
+    @property
+    def state(self) -> NodeState:
+        """What was stored, or that of a new node."""
+        return self.node or NodeState(salt=self.first_salt)
+
 
 def recover(
-    node: NodeSettings, hung: Collection[str] = (), *, set_aside: bool = False
+    node: NodeSettings, first_salt: str, hung: Collection[str] = (), *, set_aside: bool = False
 ) -> Recovered:
     """Raises ConfigError for state of a newer release. `hung` folders are not tried."""
     paths, warnings, silent = Paths(node), list[str](), list(hung)
@@ -76,7 +82,7 @@ def recover(
             running = reading.result(_PATIENCE)
     except Hung:
         silent.append(node.runtime_dir)
-    return Recovered(lasting, running, warnings, silent)
+    return Recovered(lasting, running, warnings, silent, first_salt)
 
 
 def _lasting(paths: Paths, warn: Warn) -> Lasting:

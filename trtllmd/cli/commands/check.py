@@ -17,6 +17,7 @@ from trtllmd.config.secret_values import redactor_for
 from trtllmd.config.settings import NodeSettings
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.static import no_gpus, static_inventory
+from trtllmd.host import procfs
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context, Plan, build_plan, needs_gpus
 from trtllmd.state.files import read_node_state
@@ -95,7 +96,7 @@ def _here(config: Config) -> Context:
         from trtllmd.gpu.monitor_client import read_inventory  # asyncio, only for real GPUs
 
         inventory = read_inventory(config.node)
-    state = read_node_state(config.node)
+    state = read_node_state(config.node, procfs.pid_namespace())
     return state.context(config.node, inventory or no_gpus(), relocate=set(config.slots))
 
 

@@ -18,6 +18,7 @@ from trtllmd.doctor.finding import Finding
 from trtllmd.gpu.inventory import GpuUsage, Inventory
 from trtllmd.gpu.monitor_client import GpuMonitor, read_inventory
 from trtllmd.gpu.static import no_gpus, static_inventory
+from trtllmd.host import procfs
 from trtllmd.plan.build import build_plan, needs_gpus
 from trtllmd.state.files import read_node_state
 
@@ -49,7 +50,7 @@ def _without_config() -> dict[str, Finding]:
 
 
 def _with_config(config: Config) -> dict[str, Finding]:
-    node, state = config.node, read_node_state(config.node)
+    node, state = config.node, read_node_state(config.node, procfs.pid_namespace())
     inventory, usage = static_inventory(node), None
     if inventory is None and (needs_gpus(config) or not config.slots):
         inventory, usage = asyncio.run(_ask_nvml(state.cordons))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import tomli
@@ -114,7 +115,7 @@ def _first(patterns: Iterable[_Pattern], text: str) -> Signature | None:
 def load_signatures(extra_files: Sequence[str]) -> Signatures:
     """The operator's signatures, then ours."""
     problems: list[Problem] = []
-    built_in = _load_file(_BUILT_IN, {}, problems)
+    built_in = _built_in()
     merged: dict[str, Signature] = {}
     for loaded in (*(_load_file(path, built_in, problems) for path in extra_files), built_in):
         for name, signature in loaded.items():
@@ -125,6 +126,15 @@ def load_signatures(extra_files: Sequence[str]) -> Signatures:
         id for id, one in merged.items() if id not in built_in or one.match != built_in[id].match
     }
     return Signatures(merged.values(), own)
+
+
+@cache
+def _built_in() -> dict[str, Signature]:
+    problems: list[Problem] = []
+    signatures = _load_file(_BUILT_IN, {}, problems)
+    if problems:
+        raise ConfigError(problems)
+    return signatures
 
 
 def _load_file(

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -106,6 +107,10 @@ def pytest_collection_modifyitems(config, items):
         others = left_out(items, seed)
         config.hook.pytest_deselected(items=list(others))
         items[:] = [item for item in items if item not in others]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full garbage collection would walk all modules and tests
 
 
 def _refuse_skip(report):

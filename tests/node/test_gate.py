@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.simulation import slot
-from trtllmd.common import tasks, threads
+from tests.support.virtual_time import use_threads
 from trtllmd.node import gate
 from trtllmd.node.gate import Go, Inspect, Move
 from trtllmd.slot.machine import Blocked, WaitsFor
@@ -69,7 +69,7 @@ def test_a_dead_mount_is_reported_and_holds_up_no_other_slot(sim, monkeypatch):
         return resurvey(blueprint, *more)
 
     monkeypatch.setattr(gate, "resurvey", hanging)
-    monkeypatch.setattr(tasks, "run_in_thread", threads.run_in_thread)
+    use_threads(monkeypatch)
     try:
         sim.start({"a": slot(), "b": slot()}, max_parallel_starts=1)
         sim.until_state("b", "ready")

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.support.simulation import slot
-from trtllmd.common import tasks, threads
+from tests.support.virtual_time import use_threads
 from trtllmd.common.errors import ConfigError
 from trtllmd.node import proposal
 from trtllmd.node.errors import Refused
@@ -75,7 +75,7 @@ def test_an_edit_starts_no_slot_that_an_operator_stopped(sim):
 def test_a_reload_gives_up_on_a_dead_mount(sim, monkeypatch):
     sim.run({"a": slot()})
     mount = threading.Event()
-    monkeypatch.setattr(tasks, "run_in_thread", threads.run_in_thread)
+    use_threads(monkeypatch)
     monkeypatch.setattr(proposal, "load_config", lambda _: sim.loop.hang_until(mount))
     try:
         for _ in range(2):

@@ -5,6 +5,8 @@ import contextlib
 import selectors
 import threading
 
+from trtllmd.common import tasks, threads
+
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Patch `time.monotonic` with its `time`. Work in threads takes no time at all."""
@@ -24,7 +26,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def hang_until(self, event):
         """For a thread that stands for a call on a dead mount: time goes on without it.
 
-        The test must have put `threading` back in `trtllmd.common.tasks`.
+        The test must have called `use_threads`.
         """
         self._ignored.add(threading.current_thread())
         event.wait()
@@ -38,6 +40,12 @@ class VirtualLoop(asyncio.SelectorEventLoop):
             assert timeout is not None, "everything waits, and no timer is set"
             self._now += timeout
         return ready
+
+
+def use_threads(monkeypatch):
+    """Blocking calls leave the loop again. No thread lingers, since the clock waits for each."""
+    monkeypatch.setattr(tasks, "run_in_thread", threads.run_in_thread)
+    monkeypatch.setattr(threads, "_LINGER", 0)
 
 
 class _Selector(selectors.DefaultSelector):

@@ -52,9 +52,13 @@ def llama(cache, tools, download):
             "conda-forge",
             package,
         )
-        run(tools / "python", HERE / "to_gguf.py", download(SMOL), folder / "smol.gguf")
+        unquantized = folder / "f16.gguf"
+        run(tools / "python", HERE / "to_gguf.py", download(SMOL), unquantized)
+        # Quantized, it generates three times as fast.
+        run(folder / "env/bin/llama-quantize", unquantized, folder / "smol.gguf", "q8_0")
+        unquantized.unlink()
 
-    folder = built(cache / f"llama-{LLAMA_BUILD}", build)
+    folder = built(cache / f"llama-{LLAMA_BUILD}-q8", build)
     return {
         "runtime": "llama-cpp",
         "model": folder / "smol.gguf",

@@ -146,15 +146,23 @@ def test_behind_a_front_no_change_cuts_a_stream(node, llama, gpus):
     def waits():
         return re.search(r"front_waits_total\S+ (\S+)", node.api("GET", "/metrics").text)[1]
 
+    def command(*words):
+        return node.ctl(*words, timeout=SLOW).returncode
+
+    def reload(slots):
+        node.write(slots)
+        return command("reload")
+
     port = node.ports.take()
+    node.write(defaults={"stop_timeout": "5m"})  # a busy host takes its time over a stream
     node.start(version(1), node={"haproxy": program("haproxy"), "virtual_gpus": gpus})
     serving(node)
     stream()
     before = waits()
-    with Load(stream):
-        assert node.reload(version(2)).returncode == 0
-        assert node.reload(version(3, "--no-such-flag")).returncode == 1
-        assert node.ctl("rollback", "a").returncode == 0
-        assert node.ctl("upgrade").returncode == 0
-        assert gpus == 1 or node.reload(version(1, replicas=2)).returncode == 0
+    with Load(stream, patience=SLOW):
+        assert reload(version(2)) == 0
+        assert reload(version(3, "--no-such-flag")) == 1
+        assert command("rollback", "a") == 0
+        assert command("upgrade") == 0
+        assert gpus == 1 or reload(version(1, replicas=2)) == 0
     assert (waits() == before) == (gpus > 1)

@@ -2,7 +2,7 @@
 
 import threading
 
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 _MOST_REQUESTS = 100_000
 
@@ -10,8 +10,8 @@ _MOST_REQUESTS = 100_000
 class Load:
     """Leaving the block fails the test if any request did."""
 
-    def __init__(self, request, pause=0.01):
-        self._request, self._pause = request, pause
+    def __init__(self, request, pause=0.01, patience=PATIENCE):
+        self._request, self._pause, self._patience = request, pause, patience
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._run)
         self.count, self.errors = 0, []
@@ -38,7 +38,7 @@ class Load:
 
     def _await_more(self):
         count = self.count
-        until(lambda: self.count > count + 1, "more requests")
+        until(lambda: self.count > count + 1, "more requests", self._patience)
 
     def _run(self):
         while not self._done.wait(self._pause) and self.count < _MOST_REQUESTS:

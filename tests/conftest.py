@@ -18,7 +18,6 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.bytecode import compile_checkout  # noqa: E402
 from tests.support.daemon import Node  # noqa: E402
 from tests.support.examples import examples  # noqa: E402
-from tests.support.sampling import left_out  # noqa: E402
 from tests.support.simulation import Simulation  # noqa: E402
 from tests.support.triton import Triton, find_mpi  # noqa: E402
 from tests.support.virtual_time import VirtualLoop  # noqa: E402
@@ -94,19 +93,14 @@ def triton(node, mpi):
     return Triton(node.folder, find_mpi(mpi))
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(config, items):
+@pytest.hookimpl(tryfirst=True)  # -m must see these marks
+def pytest_collection_modifyitems(items):
     for item in items:
         fixtures = getattr(item, "fixturenames", ())
         if "triton" in fixtures:
             item.add_marker("e2e")
         if {"make_node", "demo"} & set(fixtures):
             item.add_marker("slow")
-    yield  # -m and -k choose here
-    if seed := os.environ.get("TRTLLMD_TESTS_SAMPLE"):
-        others = left_out(items, seed)
-        config.hook.pytest_deselected(items=list(others))
-        items[:] = [item for item in items if item not in others]
 
 
 def pytest_collection_finish():

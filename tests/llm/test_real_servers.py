@@ -114,7 +114,6 @@ def test_a_saturated_server_is_left_alone_and_a_dead_or_frozen_engine_is_not(nod
 
 
 @pytest.mark.llama
-@pytest.mark.variant_of("a drain of llama.cpp")
 def test_a_command_slot_drains_too_and_says_what_it_had_to_cut(node, llama):
     place = ["--host", "{address}", "--port", "{http_port}", "--metrics", "--api-key", KEY]
     command = [llama["executable"], "--model", llama["model"], *place, *llama["args"]]
@@ -130,7 +129,6 @@ def test_a_command_slot_drains_too_and_says_what_it_had_to_cut(node, llama):
 
 @pytest.mark.llama
 @pytest.mark.parametrize("gpus", [3, 1])
-@pytest.mark.variant_of("a drain of llama.cpp")
 def test_behind_a_front_no_change_cuts_a_stream(node, llama, gpus):
     def version(number, *args, **more):
         env = {**llama.get("env", {}), "VERSION": number}

@@ -112,7 +112,6 @@ def fleet(fresh):
     return fresh
 
 
-@pytest.mark.variant_of("a change by the role")
 def test_check_mode_works_on_a_fresh_host_and_touches_nothing(fresh):
     assert fresh.converge("--check") > 0
     listing = "find /etc /opt/trtllmd /usr/local /var/lib -path '*trtllm*' 2>/dev/null"
@@ -131,14 +130,12 @@ def test_an_install_serves_and_keeps_every_string_as_it_was(fleet):
     assert SECRET not in box.run("journalctl")
 
 
-@pytest.mark.variant_of("a change by the role")
 def test_a_second_run_changes_nothing(fleet):
     before = fleet.servers(), fleet.box.status()["daemon"]["pid"]
     assert fleet.converge() == fleet.converge("--check") == 0
     assert (fleet.servers(), fleet.box.status()["daemon"]["pid"]) == before
 
 
-@pytest.mark.variant_of("a change by the role")
 def test_a_bad_variable_leaves_the_old_config_and_stops_the_roll(fleet):
     before = fleet.servers(), fleet.box.run("sh", "-c", "cat /etc/trtllmd/*")
     # The message can count these out only if the check reads the service's own state.
@@ -151,7 +148,6 @@ def test_a_bad_variable_leaves_the_old_config_and_stops_the_roll(fleet):
     assert (fleet.servers(), fleet.box.run("sh", "-c", "cat /etc/trtllmd/*")) == before
 
 
-@pytest.mark.variant_of("a change by the role")
 def test_a_config_that_fails_only_when_it_runs_is_taken_back(fleet):
     before = fleet.servers(), fleet.box.run("cat", CONFIG)
     broken = IDLE | {"command": ["sh", "-c", "echo out of luck; exit 3"], "health": {"path": "/"}}
@@ -161,7 +157,6 @@ def test_a_config_that_fails_only_when_it_runs_is_taken_back(fleet):
     assert [slot["name"] for slot in fleet.box.status()["slots"]] == ["t", "idle"]
 
 
-@pytest.mark.variant_of("new code by the role")
 def test_a_new_version_and_a_new_slot_restart_no_server(fleet):
     before = fleet.servers()
     assert fleet.running_version() == __version__
@@ -177,7 +172,6 @@ def test_a_new_version_and_a_new_slot_restart_no_server(fleet):
     assert (fleet.running_version(), fleet.servers()) == ("99.0+rebuilt", before)
 
 
-@pytest.mark.variant_of("new code by the role")
 def test_code_that_cannot_run_is_taken_back(fleet):
     before = fleet.running_version(), fleet.servers()
     module = "/root/code/trtllmd/process/shim.py"
@@ -190,7 +184,6 @@ def test_code_that_cannot_run_is_taken_back(fleet):
     assert fleet.box.run("trtllmctl", "--version") == f"trtllmctl {before[0]}"
 
 
-@pytest.mark.variant_of("new code by the role")
 def test_a_new_git_revision_restarts_no_server(fleet):
     before = fleet.servers()
     fleet.build("99.2", "99.0")
@@ -205,7 +198,6 @@ def test_a_new_git_revision_restarts_no_server(fleet):
     assert fleet.converge() == 0
 
 
-@pytest.mark.variant_of("a change by the role")
 def test_an_uninstall_keeps_the_data_and_a_purge_keeps_nothing(fleet):
     box = fleet.box
     fleet.converge(trtllmd_state="absent")

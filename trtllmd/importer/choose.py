@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from trtllmd.importer.found import Keys, Launch
+from trtllmd.importer.found import Keys, Launch, Reason
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def choose(candidates: list[Candidate]) -> tuple[list[Candidate], list[tuple[int
 def _preference(one: Candidate) -> tuple[bool, bool, bool]:
     """Of equals, the first. A launch with no profiler before it is the usual one."""
     site = one.launch.site
-    is_wrapped = any("See the wrapper key" in note for note in site.notes)
+    is_wrapped = Reason.UNTRANSLATED_PREFIX in site.notes.values()
     return not site.reached, one.keys.get("autostart") is False, is_wrapped
 
 

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from trtllmd.config.limits import MAX_DEPTH
 from trtllmd.importer import docker, marks, prefixes, programs
-from trtllmd.importer.found import Container, Findings, Launch, Site, Unreadable
+from trtllmd.importer.found import Container, Findings, Launch, Reason, Site, Unreadable
 from trtllmd.importer.shell.script import Script
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh", "su"}
@@ -79,7 +79,11 @@ class CommandReader:
             unexported={},
             keys={key: value for key, value in site.keys.items() if key == "autostart"} | keys,
             background=site.background or box.last("--detach") is not None,
-            notes=tuple(note for note in site.notes if "not exported" not in note),
+            notes={
+                note: why
+                for note, why in site.notes.items()
+                if why is not Reason.UNEXPORTED_VARIABLE
+            },
         )
         self._containers[box.last("--name") or ""] = inside
         before = len(self.findings.launches)
@@ -144,11 +148,11 @@ class CommandReader:
         known = known or Site(
             folder=marks.IMAGE_FOLDER,
             container=Container(marks.missing("the image"), is_run=False),
-            notes=("this file does not start that container. Add its mounts to container.mounts.",),
-        )
+        ).noting("this file does not start that container. Add its mounts to container.mounts.")
         given = dict(options)
         inside = replace(
-            site.noting(*known.notes),
+            site,
+            notes=site.notes | known.notes,
             env=known.env | docker.environment(options, site.env),
             folder=given.get("--workdir", known.folder),
             container=known.container,

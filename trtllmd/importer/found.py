@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from trtllmd.common.redact import is_secret_name, secrets_in
@@ -24,6 +25,14 @@ class Unreadable(Exception):
 
 class NoSlot(Exception):
     """Why a launch can't become a slot."""
+
+
+class Reason(Enum):
+    """Says why a note was made, for code that treats some notes differently."""
+
+    UNTRANSLATED_PREFIX = auto()
+    UNEXPORTED_VARIABLE = auto()
+    OTHER = auto()
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,8 @@ class Site:
     folder: str = marks.HERE
     container: Container | None = None
     keys: Keys = field(default_factory=dict)  # what taskset, a unit or the like has settled
-    notes: tuple[str, ...] = ()  # said only if a launch here becomes a slot
+    # These are said only if a launch here becomes a slot.
+    notes: dict[str, Reason] = field(default_factory=dict)
     name: str | None = None
     background: bool = False
     reached: bool = True  # when the script is run with no arguments
@@ -63,8 +73,8 @@ class Site:
     running: frozenset[int] = frozenset()
     depth: int = 0
 
-    def noting(self, *notes: str) -> "Site":
-        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+    def noting(self, note: str, reason: Reason = Reason.OTHER) -> "Site":
+        return replace(self, notes=self.notes | {note: reason})
 
 
 @dataclass(frozen=True)

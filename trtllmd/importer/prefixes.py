@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from trtllmd.importer import marks
-from trtllmd.importer.found import Site
+from trtllmd.importer.found import Reason, Site
 from trtllmd.importer.programs import shown
 from trtllmd.importer.shell.script import ASSIGNMENT
 
@@ -71,7 +71,8 @@ def behind(prefix: list[str], site: Site, what: str = "server") -> Site:
         return replace(site, background=True)
     if name == "ssh":
         return site.noting("this launch ran on another host, through `ssh`. Use the slot there.")
-    return site.noting(f"{shown(name)} before the {what} is not translated. See the wrapper key.")
+    note = f"{shown(name)} before the {what} is not translated. See the wrapper key."
+    return site.noting(note, Reason.UNTRANSLATED_PREFIX)
 
 
 def under_mpirun(words: list[str], site: Site) -> tuple[str, Site]:

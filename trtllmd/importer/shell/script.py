@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from trtllmd.config.limits import MAX_ENTRIES
 from trtllmd.importer import marks
-from trtllmd.importer.found import Findings, Site
+from trtllmd.importer.found import Findings, Reason, Site
 from trtllmd.importer.shell import builtins, tree
 from trtllmd.importer.shell.arithmetic import calculate
 from trtllmd.importer.shell.conditions import Truth, holds
@@ -151,8 +151,9 @@ class Script(Flow):
             started=state.started,
             running=state.running,
         )
-        if "CUDA_VISIBLE_DEVICES" in state.variables.keys() - env.keys():
-            site = site if any("CUDA_VISIBLE" in w for w in words) else site.noting(_NOT_EXPORTED)
+        is_unexported = "CUDA_VISIBLE_DEVICES" in state.variables.keys() - env.keys()
+        if is_unexported and not any("CUDA_VISIBLE" in word for word in words):
+            site = site.noting(_NOT_EXPORTED, Reason.UNEXPORTED_VARIABLE)
         if command.redirected:
             site = site.noting(REDIRECTED)
         if self._ignored_arguments:

@@ -1,10 +1,13 @@
+import fcntl
 import json
 import os
 import pty
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import termios
 import threading
 from pathlib import Path
 
@@ -308,6 +311,18 @@ def test_watch_outlasts_the_daemon(daemon, terminal):
         finally:
             process.send_signal(signal.SIGINT)
         assert (process.wait(), process.stderr.read()) == (130, b"")
+
+
+def test_watch_redraws_only_as_many_rows_as_the_terminal_has(daemon, terminal):
+    device, expect = terminal
+    fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 5, 80, 0, 0))
+    daemon.answers["/v1/status"] = status(*(slot(f"slot-{number}") for number in range(9)))
+    with start("status", "--watch", stdout=device) as process:
+        try:
+            expect(b"... and 7 more lines\r\n\x1b[?7h\r" + b"\x1b[A" * 4 + b"\x1b[J")
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert process.wait() == 130
 
 
 def test_it_imports_nothing_heavy():

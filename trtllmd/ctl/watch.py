@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
     from trtllmd.api.answers import SlotJson, StatusJson
 
 _INTERVAL = 1.0
+_USUAL_HEIGHT = 24
+_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+_WRAP_OFF, _WRAP_ON = "\x1b[?7l", "\x1b[?7h"
+_LINE_UP, _ERASE_BELOW = "\x1b[A", "\x1b[J"
 
 
 def watch(client: Client, path: str, first: StatusJson, *, as_json: bool) -> None:
@@ -47,12 +52,32 @@ def _poll(client: Client, path: str, first: StatusJson) -> Iterator[StatusJson |
 
 
 def _live(statuses: Iterator[StatusJson | str]) -> None:
-    from rich.live import Live
-    from rich.text import Text
-
-    with Live(auto_refresh=False) as live:
+    """Draws each status over the one before, and leaves the last on the screen."""
+    drawn = 0
+    try:
+        _write(_HIDE_CURSOR)
         for status in statuses:
-            live.update(Text.from_ansi("\n".join(_screen(status))), refresh=True)
+            lines = _cropped(_screen(status))
+            text = "".join(f"{line}\n" for line in lines)
+            # A line that wrapped would take more rows than we go up by.
+            _write(f"\r{_LINE_UP * drawn}{_ERASE_BELOW}{_WRAP_OFF}{text}{_WRAP_ON}")
+            drawn = len(lines)
+    finally:
+        _write(_SHOW_CURSOR)
+
+
+def _cropped(lines: list[str]) -> list[str]:
+    """Keeps the lines that fit on the terminal, since those that scroll off can't be redrawn."""
+    height = os.get_terminal_size(sys.stdout.fileno()).lines or _USUAL_HEIGHT
+    rows = max(height - 1, 1)  # The cursor needs the last row.
+    if len(lines) <= rows:
+        return lines
+    return [*lines[: rows - 1], f"... and {len(lines) - rows + 1} more lines"]
+
+
+def _write(text: str) -> None:
+    sys.stdout.write(text)
+    sys.stdout.flush()
 
 
 def _screen(status: StatusJson | str) -> list[str]:

@@ -98,7 +98,7 @@ def test_what_would_break_a_launch_is_refused(bench, settings, key, way_out):
 def test_a_wrapper_goes_before_mpirun_and_is_all_that_the_host_needs(bench):
     spec = bench.spec(command="inside", ranks=2, wrapper=["box", "--bind", "{tmp_dir}"])
     assert spec.argv[:4] == ("box", "--bind", spec.env["TMPDIR"], "mpirun")
-    assert (spec.executables, spec.detached) == (("box",), False)
+    assert spec.executables == ("box",)
     assert bench.spec(command="server", ranks=2).executables == ("mpirun", "server")
 
 
@@ -114,7 +114,7 @@ def test_a_container_client_is_warned_of(bench, settings):
     [warning] = [p for p in bench.problems(**settings) if p.severity is Severity.WARNING]
     assert ("does not stop its container" in warning.message) == ("wrapper" not in settings)
     assert 'Use container = "IMAGE"' in warning.message
-    assert bench.spec(**settings).detached
+    assert ("never becomes ready" in warning.message) == ("wrapper" not in settings)
 
 
 def test_a_group_inherits_nothing_of_the_daemons_own_job():

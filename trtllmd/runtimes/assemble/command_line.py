@@ -8,7 +8,6 @@ from trtllmd.common.net import reach
 from trtllmd.config.settings import InferenceSettings, ProgressSettings, SlotSettings
 from trtllmd.runtimes.assemble import mpirun as mpi
 from trtllmd.runtimes.assemble.container import Container
-from trtllmd.runtimes.assemble.engine_clients import container_client
 from trtllmd.runtimes.assemble.entry_point import as_server, as_wrapper
 from trtllmd.runtimes.assemble.environment import SLOT_VARIABLE, isolation, operator_variables
 from trtllmd.runtimes.assemble.folders import folders
@@ -91,7 +90,6 @@ def launch_spec(
         cut_marker=server.cut_marker,
         cuts_requests=server.cuts_requests or bool(slot.health.progress.in_flight),
         may_finish=server.may_finish,
-        detached=container_client(slot) is not None,
         executables=executables,
         shm_bytes=0 if container else shm_bytes,
         hooks={name: fill_all(argv, on_the_host) for name, argv in hooks.items() if argv},

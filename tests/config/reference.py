@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trtllmd.common.units import format_duration, format_size
 from trtllmd.config.keys import Section, keys_of
-from trtllmd.config.kinds import DELAY, PERIOD
+from trtllmd.config.kinds import DELAY, PERIOD, period_or_never
 from trtllmd.config.schema import config_schema
 from trtllmd.config.settings import NODE_KEYS, SLOT_KEYS, NodeSettings, SlotSettings
 
@@ -69,7 +69,7 @@ def _rows(model, keys, schema, prefix="", shorthand=""):
 
 def _spelled(name, key, value):
     """As one would write it in the config."""
-    if key.takes in (DELAY, PERIOD):
+    if key.takes in (DELAY, PERIOD, period_or_never):
         return format_duration(value).replace(" ", "") if value else 0
     if name.endswith("_size"):
         return format_size(value).replace(" ", "")

@@ -67,7 +67,6 @@ def test_the_reference_lists_every_key(heading, keys):
 def test_the_reference_gives_the_true_defaults(load, heading, table):
     literal = {k: v[1:-1] for k, v in rows(heading).items() if re.fullmatch("`[^`]+`", v)}
     assert len(literal) > 5
-    literal.pop("restart.max_failures", None)  # to set it at all changes retry_after
     lines = "".join(f"{table}.{key} = {value}\n" for key, value in literal.items())
     settings = attrgetter("node", "slots", "problems")
     assert settings(load(lines + SLOT)) == settings(load(SLOT))

@@ -149,6 +149,11 @@ def test_a_long_backoff_is_not_capped_by_the_default_maximum(load):
     assert load(SLOT + 'restart.backoff = "10m"').slots["a"].restart.backoff_max == 600
 
 
+def test_only_retry_after_turns_retries_off(load):
+    assert load(SLOT + "restart.max_failures = 2").slots["a"].restart.retry_after == 300
+    assert load(SLOT + "restart.retry_after = false").slots["a"].restart.retry_after is None
+
+
 def test_paths_are_absolute_and_keep_their_links(load, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     (tmp_path / "modèle v1").symlink_to("/elsewhere")

@@ -37,10 +37,7 @@ def _table(model: type[Record], keys: dict[str, Key]) -> Schema:
         properties[name] = {"description": key.about + only, **_value(key)}
         default = getattr(model.model_fields.get(name), "default", None)
         # The real default of these is a folder that depends on others, or is not one number.
-        depends = (
-            name in ("workdir", "cache_dir", "retry_after")
-            or f"{name}_is_set" in model.model_fields
-        )
+        depends = name in ("workdir", "cache_dir") or f"{name}_is_set" in model.model_fields
         if isinstance(default, str | int | float) and not depends:
             properties[name]["default"] = default
     return {"type": "object", "additionalProperties": False, "properties": properties}

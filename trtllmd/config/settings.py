@@ -36,11 +36,7 @@ class RestartSettings(Record):
     max_failures: Annotated[int, Key(_COUNT, "Failures in a row that make a slot failed.")] = 5
     retry_after: Annotated[
         float | None,
-        Key(
-            kinds.period_or_never,
-            "How often a failed slot tries again, or false for never. The default is 5 minutes, "
-            "but never if you set `max_failures`.",
-        ),
+        Key(kinds.period_or_never, "How often a failed slot tries again, or false for never."),
     ] = 300.0
     stable_after: Annotated[
         float,

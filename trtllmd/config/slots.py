@@ -214,8 +214,6 @@ def _settle(values: Values, own: Values) -> None:
     restart = values.get("restart", {})
     if restart.get("backoff", 0) > RestartSettings().backoff_max:
         values["restart"] = {"backoff_max": restart["backoff"]} | restart
-    if "max_failures" in restart:  # whoever counts the tries means them to end
-        values["restart"] = {"retry_after": None} | values["restart"]
     probe = own.get("health", {}).get("inference", {})
     if "path" in probe and "enabled" not in probe:
         values["health"] = merge(values["health"], {"inference": {"enabled": True}})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from trtllmd.common.record import changed
-from trtllmd.config.settings import RestartSettings, SlotSettings
+from trtllmd.config.settings import SlotSettings
 from trtllmd.containers.facts import ContainerFacts
 from trtllmd.plan.blueprint import Blueprint, Survey
 
@@ -53,9 +53,6 @@ def edited_keys(old: SlotSettings, new: SlotSettings) -> tuple[str, ...]:
     keys = [
         key.removesuffix("_is_set").replace("container.workdir", "workdir") for key in differing
     ]
-    retries = {one.restart.retry_after for one in (old, new)}
-    if "restart.max_failures" in keys and retries == {None, RestartSettings().retry_after}:
-        keys.remove("restart.retry_after")  # its default follows from that key
     # Even the names in an env_file stay out of the output.
     return tuple(dict.fromkeys("env_file" if k.startswith("env_file") else k for k in keys))
 

@@ -55,7 +55,7 @@ def test_a_long_list_of_gpus_gives_way_to_80_columns():
 
 
 def explanation(about, **more):
-    nothing = {"notices": [], "advice": None, "failures": [], "events": []}
+    nothing = {"notices": [], "advice": None, "failures": [], "outage": None, "events": []}
     return {"slot": about, "log": "/var/log/trtllmd/slot-1/current.log", **nothing, **more}
 
 

@@ -171,7 +171,8 @@ def test_a_watcher_of_the_other_cards_lets_go_of_a_cordoned_one(card):
     gpu = read_inventory(None).gpus[0]
     code = (
         "import glob, os; from trtllmd.gpu.monitor.follow import Watch; "
-        "Watch({}, 5, print); print(*map(os.path.realpath, glob.glob('/proc/self/fd/*')))"
+        "Watch({}, 5, print, ['xid']); "
+        "print(*map(os.path.realpath, glob.glob('/proc/self/fd/*')))"
     )
     watching, cordoned = (
         subprocess.check_output([sys.executable, "-c", code.format(cards)], text=True).split()

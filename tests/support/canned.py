@@ -15,8 +15,10 @@ NOW = 1_800_000_000
 
 def slot(name="slot-1", state="ready", gpus=(0,), **more):
     empty = ("replica_set", "reason", "uptime", "loading_seconds", "last_load_seconds", "flapping")
+    empty += ("drift", "last_failure", "next_try", "load", "front", "on_demand", "other_copy")
+    ports = more.pop("ports", {"http": 8000, "grpc": 8001, "metrics": 8002})
     return {
-        **dict.fromkeys((*empty, "drift", "last_failure")),
+        **dict.fromkeys(empty),
         "name": name,
         "state": state,
         "wanted": state != "stopped",
@@ -24,7 +26,8 @@ def slot(name="slot-1", state="ready", gpus=(0,), **more):
         "restarts": 0,
         "launch": 1,
         "gpus": [{"index": index, "uuid": f"GPU-{index}"} for index in gpus],
-        "ports": {"http": 8000, "grpc": 8001, "metrics": 8002},
+        "ports": ports,
+        "listens": list(ports),
         "warnings": [],
         **more,
     }
@@ -32,7 +35,7 @@ def slot(name="slot-1", state="ready", gpus=(0,), **more):
 
 def status(*slots, **daemon):
     usual = {"pid": 1, "version": "1.0", "gpu_source": "nvml", "stopping": False, "warnings": []}
-    return {"daemon": usual | daemon, "slots": list(slots)}
+    return {"daemon": usual | {"pulls": []} | daemon, "slots": list(slots)}
 
 
 def failure(**more):
@@ -46,6 +49,7 @@ def failure(**more):
         "phase": "load",
         "exit_code": 1,
         "signal": None,
+        "error": "",
         "action": "gave up: another try would fail too",
         **more,
     }

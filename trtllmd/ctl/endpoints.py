@@ -22,7 +22,7 @@ def run(client: Client, args: Namespace) -> int:
     if args.json or args.format == "json":
         show_json(answer)
     elif args.format == "haproxy":
-        show(haproxy(answer["endpoints"], answer.get("listener")))
+        show(haproxy(answer["endpoints"], answer["listener"]))
     else:
         show((nginx if args.format == "nginx" else _table)(answer["endpoints"]))
     return DONE

@@ -46,8 +46,7 @@ def render(answer: ExplainJson, now: float) -> list[str]:
     head = wrap(f"{state}, {plural(slot['restarts'], 'restart')}", "", most=2)
     if not failure or slot["reason"] != failure["cause"]:
         head += wrap(situation(slot), most=5)
-    # A daemon of an earlier release, which runs until `upgrade`, knows of no outage.
-    outage = answer.get("outage")
+    outage = answer["outage"]
     if outage:
         head += wrap(_time_out(outage), most=1)
     notable = [wrap(remark, hang="    ", most=2) for remark in remarks(slot)]
@@ -74,12 +73,12 @@ def render(answer: ExplainJson, now: float) -> list[str]:
 
 def telling_line(failure: FailureJson) -> list[str]:
     """The server's own error, whole, unless the cause already is all of it."""
-    error = failure.get("error", "")
+    error = failure["error"]
     return [] if error.removesuffix(".") in failure["cause"] else wrap(error, "  > ", "  >   ")
 
 
 def other_evidence(failure: FailureJson) -> list[str]:
-    error = failure.get("error", "")[:40]
+    error = failure["error"][:40]
     return [line for line in failure["evidence"] if not (error and error in line)]
 
 

@@ -30,7 +30,7 @@ def post_with_progress(
         with suppress(CommandError):  # the command's own connection reports what is wrong
             status = client.get(target("/v1/status", slot=list(slots)), patience=1)
             width = terminal_width(sys.stderr)
-            line = "; ".join(status["daemon"].get("pulls", ())) or summary(status["slots"])
+            line = "; ".join(status["daemon"]["pulls"]) or summary(status["slots"])
             _write(shorten(printable(line), max(width - 1, 10)))
 
     try:
@@ -44,7 +44,7 @@ def post_with_progress(
 
 def summary(slots: list[SlotJson]) -> str:
     for slot in slots:
-        if slot.get("other_copy"):
+        if slot["other_copy"]:
             return f"{slot['name']}: {remarks(slot)[0]}"
     busy = [slot for slot in slots if slot["state"] not in _SETTLED]
     if not busy:

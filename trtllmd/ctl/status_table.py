@@ -27,7 +27,7 @@ GPU_SOURCES = {
 def render(status: StatusJson, *, colour: bool = False) -> list[str]:
     slots, daemon = status["slots"], status["daemon"]
     # The widest form that fits. The load goes under its row if it has no room in it.
-    loaded = any(slot.get("load") for slot in slots)
+    loaded = any(slot["load"] for slot in slots)
     for gpus, with_load in product((gpu_list, _gpu_count), (True, False) if loaded else (False,)):
         header = _HEADER + _LOAD_HEADER * with_load
         rows = [header, *(_row(slot, gpus(slot)) + _load(slot) * with_load for slot in slots)]
@@ -37,17 +37,15 @@ def render(status: StatusJson, *, colour: bool = False) -> list[str]:
     lines = [title] if slots else ["No slots: add one to the config, then `trtllmctl reload`."]
     for slot, row in zip(slots, body, strict=True):
         lines += [row, *_reason(slot)]
-        if slot.get("load") and not with_load:
+        if slot["load"] and not with_load:
             running, queued, rate = _load(slot)
             lines += wrap(
                 f"{running} running, {queued} queued" + (f", {rate} tokens/s" if rate else "")
             )
         lines += [line for remark in remarks(slot) for line in wrap(remark, hang="    ")]
-    fronts = {
-        slot["replica_set"] or slot["name"]: slot["front"] for slot in slots if slot.get("front")
-    }
+    fronts = {slot["replica_set"] or slot["name"]: slot["front"] for slot in slots if slot["front"]}
     footer = [_front(name, front) for name, front in fronts.items() if front]
-    footer += daemon.get("pulls", ())
+    footer += daemon["pulls"]
     footer += [f"warning: {warning}" for warning in daemon["warnings"]]
     if daemon["stopping"]:
         footer.append("The daemon is shutting down.")
@@ -84,15 +82,15 @@ def situation(slot: SlotJson) -> str:
 
 def remarks(slot: SlotJson) -> list[str]:
     found = []
-    if copy := slot.get("other_copy"):
+    if copy := slot["other_copy"]:
         gpus = format_ranges(gpu["index"] for gpu in copy["gpus"] if gpu["index"] is not None)
         where = f"GPUs {gpus}, " * bool(gpus) + f"port {copy['ports']['http']}"
         where += f", launch {copy['launch']}" * bool(copy["launch"])
         reason = f": {copy['reason']}" if copy["reason"] else ""
         found.append(f"{copy['role']} copy ({where}) is {copy['state']}{reason}")
-    if (on_demand := slot.get("on_demand")) and on_demand["held_bytes"]:
+    if (on_demand := slot["on_demand"]) and on_demand["held_bytes"]:
         found.append(f"its checkpoint holds {format_size(on_demand['held_bytes'])} of host memory")
-    if next_try := slot.get("next_try"):
+    if next_try := slot["next_try"]:
         wait = format_duration(round(max(next_try - time.time(), 0)))
         found.append(f"next try in {wait}, at {clock(next_try)[11:]}")
     if flapping := slot["flapping"]:
@@ -108,15 +106,14 @@ def _gpu_count(slot: SlotJson) -> str | None:
 
 
 def _row(slot: SlotJson, gpus: str | None) -> tuple[object, ...]:
-    # A daemon of an earlier release, which runs until `upgrade`, does not say which are used.
-    ports = {name: slot["ports"][name] for name in slot.get("listens", slot["ports"] or ())}
+    ports = {name: slot["ports"][name] for name in slot["listens"]}
     up = None if slot["uptime"] is None else format_duration(slot["uptime"])
     name, state = slot["name"], slot["state"]
     return name, state, gpus, ports.get("http"), ports.get("grpc"), up, slot["restarts"]
 
 
 def _load(slot: SlotJson) -> tuple[object, ...]:
-    if not (load := slot.get("load")):
+    if not (load := slot["load"]):
         return None, None, None
     rate = load["tokens_per_second"]
     return load["running"], load["queued"], None if rate is None else f"{rate:.0f}"

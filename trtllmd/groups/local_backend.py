@@ -17,8 +17,7 @@ from trtllmd.common.tasks import in_thread
 from trtllmd.groups.base import ContainerId, Containment, GroupId, GroupSpec, Remember, Resources
 from trtllmd.groups.local import LAUNCH_VARIABLE, LocalGroup
 from trtllmd.groups.preflight import lingering_port, port_obstacle, unmet
-from trtllmd.groups.shim import memory_file
-from trtllmd.groups.shim_files import StatusReader, encode_order
+from trtllmd.groups.shim_files import StatusReader, encode_order, memory_file
 from trtllmd.host import cgroup, memory, mounts, page_cache, procfs, shm
 from trtllmd.host.executables import find_executable
 from trtllmd.plan.blueprint import Blueprint

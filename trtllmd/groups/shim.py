@@ -35,7 +35,6 @@ _PR_SET_CHILD_SUBREAPER = 36
 _PAUSE = 2.0  # so long a sleep was one of the whole machine, and is not counted
 _IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
-LIVE_STATUS = "trtllmd-status"  # the name of the file in memory
 LOG_TROUBLE_AT, LAST_WORDS_AT = 3840, 4096
 
 Fields = dict[str, list[str]]
@@ -56,7 +55,7 @@ def main() -> int:
 class _Shim:
     def __init__(self, order: Fields) -> None:
         self._order = order
-        self._live = self._number("live") if "live" in order else memory_file()
+        self._live = self._number("live")
         _try(os.set_inheritable, self._live, False)
         self._status: int | None = None
         self._child: int | None = None
@@ -193,12 +192,6 @@ class _Shim:
     def _report_log_trouble(self, trouble: str) -> None:
         room = LAST_WORDS_AT - LOG_TROUBLE_AT
         _try(os.pwrite, self._live, os.fsencode(trouble)[:room].ljust(room), LOG_TROUBLE_AT)
-
-
-def memory_file() -> int:
-    """-1 if there is none to be had. A Python built on an old glibc lacks os.memfd_create."""
-    descriptor: int = procfs.LIBC.memfd_create(LIVE_STATUS.encode(), 1)  # MFD_CLOEXEC
-    return descriptor
 
 
 def _start_time(pid: int) -> int:

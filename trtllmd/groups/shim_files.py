@@ -6,12 +6,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from trtllmd.groups.base import GroupId, GroupSpec, GroupStatus, ProcessId
-from trtllmd.groups.shim import LAST_WORDS_AT, LIVE_STATUS, LOG_TROUBLE_AT
+from trtllmd.groups.shim import LAST_WORDS_AT, LOG_TROUBLE_AT
 from trtllmd.host import procfs
 from trtllmd.logs.pump import LAST_WORDS
 
+_LIVE_STATUS = "trtllmd-status"
 # Read before the daemon raises its own limit.
 _OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def memory_file() -> int:
+    """Returns a file in memory for a shim's status, or -1 if there is none to be had."""
+    # A Python built on an old glibc lacks os.memfd_create.
+    descriptor: int = procfs.LIBC.memfd_create(_LIVE_STATUS.encode(), 1)  # MFD_CLOEXEC
+    return descriptor
 
 
 def encode_order(
@@ -85,17 +93,15 @@ class StatusReader:
 
 
 def _open_in_shim(group: GroupId) -> list[str]:
-    """The file in memory. An older shim has only the status file, which may have been removed."""
-    found: dict[bool, str] = {}
+    """Returns the path of the shim's status in memory, or nothing if it is gone."""
     with suppress(OSError):
         is_there = procfs.find(group.shim_pid, group.shim_start)
         for name in procfs.listing(group.shim_pid, "fd") if is_there else ():
             with suppress(OSError):
                 link = f"/proc/{group.shim_pid}/fd/{name}"
-                target = os.readlink(link).removesuffix(" (deleted)")
-                if target.endswith((f":{LIVE_STATUS}", ".status")):
-                    found[target.endswith(".status")] = link
-    return [link for _, link in sorted(found.items())]
+                if os.readlink(link).removesuffix(" (deleted)").endswith(f":{_LIVE_STATUS}"):
+                    return [link]
+    return []
 
 
 def _parse(head: bytes) -> GroupStatus:

@@ -33,16 +33,11 @@ def marks_between(folder: str, start: Position, end: int) -> list[tuple[int, flo
 
 
 def first_since(folder: str, since: float) -> Position | None:
-    """Where the first output of that second or a later one begins.
-
-    A part that an earlier release wrote has no marks, and counts whole if any of it is that new.
-    """
+    """Where the first output of that second or a later one begins."""
     for launch, part in log_parts(folder):
         with suppress(OSError):
             if os.stat(part_path(folder, launch, part)).st_mtime < since - 2:
                 continue
-            if not os.path.exists(times_path(folder, launch, part)):
-                return Position(launch, part, 0)
             with open(times_path(folder, launch, part), "rb", buffering=0) as file:
                 marks = _Marks(file.fileno())
                 index = bisect_left(marks, since // 1, key=lambda mark: mark[1])

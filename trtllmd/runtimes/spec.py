@@ -12,7 +12,7 @@ NODE_LABEL, MARK_LABEL = "trtllmd.node", "trtllmd.mark"
 
 @dataclass(frozen=True)
 class InferenceProbe:
-    """Launch records hold a digest of its repr, so new fields stay out of that."""
+    """Running launches are stored with a digest of its repr, so that must never change."""
 
     path: str
     body: str | None  # JSON to POST; without one, a GET

@@ -29,9 +29,9 @@ class Watch:
         cards: Sequence[Json],
         patience: float,
         report: Callable[[Json], None],
-        kinds: Sequence[str] = ("xid", "ecc"),
+        kinds: Sequence[str],
     ) -> None:
-        """Keeps no card open but these. The default `kinds` are all that older daemons know."""
+        """Keeps no card open but these, and reports only the `kinds` that the daemon knows."""
         self._wanted = sum(bit for bit, kind in _KINDS.items() if kind in kinds)
         self._cards = cards
         self._patience = patience

@@ -3,19 +3,18 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from tests.daemon.test_front import get, listening
-from tests.support import gpu_node, server
+from tests.support import fake_cuda, gpu_node, server
 from tests.support.exclusive import guarded, overlaps
+from tests.support.fake_cuda import CHECKPOINTED, on_cuda
 from tests.support.load import Load
-from tests.support.programs import program, run_program
+from tests.support.programs import program
 from tests.support.waiting import alive, until
 
 nvml, stranger = gpu_node.nvml, gpu_node.stranger
-CHECKPOINTED = "2"
 
 
 @pytest.fixture
@@ -33,16 +32,7 @@ def guest(node):
 
 @pytest.fixture
 def cuda(node):
-    folder = node.folder / "cuda"
-    folder.mkdir()
-    source = Path(server.__file__).with_name("fake_cuda.c")
-    run_program("gcc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", source)
-    node.env |= {"FAKE_CUDA": str(folder), "LD_LIBRARY_PATH": str(folder)}
-    return folder
-
-
-def on_cuda(slot):
-    return slot | {"wrapper": ["sh", "-c", 'printf 0 >"$FAKE_CUDA/$$"; exec "$@"', "sh"]}
+    return fake_cuda.plug_in(node)
 
 
 def pid_behind(slot):

@@ -1,41 +1,56 @@
-"""A node that runs the released commit moves to the working tree, and loses nothing."""
+"""A node that runs a released commit moves to the working tree, and loses nothing."""
 
 import json
 import os
 import shutil
 import signal
 
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support import server
+from tests.release.clients import ctl, infer, kill_daemon, wait_for_front
+from tests.release.conftest import FIRST_RELEASE
+from tests.support import fake_cuda, gpu_node, server
 from tests.support.load import Load
-from tests.support.triton import check
-from tests.support.waiting import alive
+from tests.support.programs import program
+from tests.support.triton import check, check_grpc, check_http
+from tests.support.waiting import alive, until
 
-pytestmark = pytest.mark.parametrize("mpi", [5], indirect=True, ids=["ompi5"])
+on_one_mpi = pytest.mark.parametrize("mpi", [5], indirect=True, ids=["ompi5"])
 ANSWERS = ("status", "gpus", "endpoints", "discovery", "slots/web-1/explain")
 RUNNING = ("state", "pid", "shim_pid", "rank_pids", "mpi_namespace", "launch")
 STORED = ("gpus", "ports", "cpus", "shm_prefix", "restarts", "last_failure", "wanted")
+OUTLIVE = ("keeper_pid", "haproxy_pid")
 CORDONED = 7
 
 
 @pytest.fixture
-def released(node, triton, install):
-    """The released daemon's slots, after a failure, a stop and a cordon."""
+def released(node, triton, install, commit):
+    """Gives the released daemon's slots, after a failure, a stop and a cordon."""
     probed = {"inference": server.INFERENCE, "progress": server.PROGRESS}
     slots = {
         "triton": triton.slot(),
         "web": server.slot(replicas=2, health=probed, extra_ports={"side": 2}),
         "parked": server.slot(),
     }
-    crashed = node.run(slots)["web-1"]["pid"]
+    if commit != FIRST_RELEASE:  # That one has no fronts.
+        node.settings["haproxy"] = program("haproxy")
+        slots["triton"]["front"] = {"port": node.ports.take(), "grpc_port": node.ports.take()}
+        slots["web"]["front"] = node.ports.take()
+        slots["rare"] = server.slot(front=node.ports.take(), on_demand=True)
+    # Load on a busy machine must not make Triton look unhealthy.
+    crashed = start(node, slots, defaults={"health": {"timeout": "30s"}})["web-1"]["pid"]
     os.kill(crashed, signal.SIGKILL)
     node.wait_state("web-1", "ready", other_than_pid=crashed)
-    assert node.ctl("stop", "parked").returncode == 0
-    assert node.ctl("cordon", CORDONED, "--reason", "a noisy fan").returncode == 0
+    ctl(node, "stop", "parked")
+    ctl(node, "cordon", CORDONED, "--reason", "a noisy fan")
     node.wait(lambda _: 'probe="inference"' in node.api("GET", "/metrics").text, "a probe")
+    return node.by_name()
+
+
+def start(node, slots=None, **how):
+    node.start(slots, **how)
+    ctl(node, "wait", "--all")
     return node.by_name()
 
 
@@ -79,64 +94,107 @@ def assert_nothing_lost(node, released, shown, events):
     assert node.api("GET", "/v1/gpus").json["gpus"][CORDONED]["reason"] == "a noisy fan"
     assert node.events()[: len(events)] == events
     assert node.status()["daemon"]["warnings"] == []
-    assert not list(node.state_dir.rglob("*.damaged-*"))
-    node.wait(lambda _: 'probe="inference"' in node.api("GET", "/metrics").text, "a probe")
-    assert shown - interface(node) == set()
+    assert [*node.state_dir.rglob("*.damaged-*"), *node.runtime_dir.rglob("*.damaged-*")] == []
+    # Some fields and metrics appear only after a first probe.
+    until(lambda: shown <= interface(node), lambda: f"these to return: {shown - interface(node)}")
 
 
-def tmpdir_of(slot):
-    return psutil.Process(slot["pid"]).environ()["TMPDIR"]
-
-
-def kill_daemon(node):
-    daemon = node.daemon_pid
-    os.kill(daemon, signal.SIGKILL)
-    node.wait_daemon(other_than_pid=daemon)
-
-
+@on_one_mpi
 def test_an_upgrade_keeps_every_server_and_all_that_scripts_read(node, install, released):
-    shown, events, keeper = interface(node), node.events(), node.keeper_pid
-    with Load(lambda: check(released["triton"])):
+    front = released["triton"]["front"]
+    triton = {"ports": {"http": front["port"], "grpc": front["grpc_port"]}}
+    web, rare = (node.slots[name]["front"] for name in ("web", "rare"))
+    for port in (*triton["ports"].values(), web, rare):
+        wait_for_front(port)
+    shown, events, before = interface(node), node.events(), node.status()["daemon"]
+    with (
+        Load(lambda: check_http(triton)),
+        Load(lambda: check_grpc(triton)),
+        Load(lambda: infer(web)),
+    ):
         install.working_tree()
-        assert node.ctl("upgrade").returncode == 0
-        reloaded = json.loads(node.ctl("reload", "--json").stdout)
+        ctl(node, "upgrade")
+        assert node.daemon_pid != before["pid"]
+        reloaded = json.loads(ctl(node, "reload", "--json"))
         kill_daemon(node)
     assert {change["kind"] for change in reloaded["changes"]} == {"untouched"}
-    assert (pick(node.by_name(), RUNNING), node.keeper_pid) == (pick(released, RUNNING), keeper)
+    assert pick(node.by_name(), RUNNING) == pick(released, RUNNING)
+    after = node.status()["daemon"]
+    assert [after[key] for key in OUTLIVE] == [before[key] for key in OUTLIVE]
     assert_nothing_lost(node, released, shown, events)
 
+    assert node.slot("rare")["state"] == "sleeping"
+    assert infer(rare)["pid"] == node.slot("rare")["pid"]
+
     old = released["triton"]
-    tmpdir = tmpdir_of(old)
-    os.kill(old["rank_pids"][1], signal.SIGKILL)  # under a shim of the release
+    os.kill(old["rank_pids"][1], signal.SIGKILL)  # It runs under a shim of the release.
     new = node.wait_state("triton", "ready", other_than_pid=old["pid"])
     assert (new["last_failure"]["id"], new["last_failure"]["rank"]) == ("rank-killed", 1)
     assert not any(map(alive, (old["shim_pid"], *old["rank_pids"])))
-    check(new)
-    # The reload above restarted nothing, although this code launches differently.
-    assert tmpdir.startswith("/dev/shm/")
-    assert tmpdir_of(new).startswith(str(node.state_dir / "cache"))
+    check(triton)
 
 
-def test_the_released_keeper_and_daemon_can_start_the_new_code(node, install, released):
-    """As between an install and `trtllmctl upgrade`."""
+def test_the_release_works_with_the_new_code_until_it_is_upgraded(node, install):
+    """After an install, the running processes start the new code's modules by name."""
+    nvml, cuda = gpu_node.plug_in(node), fake_cuda.plug_in(node)
+    port, probed = node.ports.take(), {"inference": server.INFERENCE}
+    rare = server.slot(front=port, on_demand={"sleep": "checkpoint"}, health=probed)
+    slots = {"a": server.slot(restart={"max_failures": 9}), "rare": fake_cuda.on_cuda(rare)}
+    node.settings["haproxy"] = program("haproxy")
+    old = start(node, slots)["a"]
+    wait_for_front(port)
+    [monitor], daemon = until(lambda: nvml.listeners(0), "a monitor"), node.daemon_pid
     install.working_tree()
-    assert node.ctl("restart", "web-2").returncode == 0  # the old daemon starts a new shim
-    before = node.by_name()
-    assert before["web-2"]["pid"] != released["web-2"]["pid"]
-    for _ in range(2):
-        kill_daemon(node)
-        assert pick(node.by_name(), RUNNING) == pick(before, RUNNING)
-    assert node.status()["daemon"]["respawns"] == 2
+
+    # The released daemon starts a GPU monitor, which reports a fault, and then a shim.
+    os.kill(monitor, signal.SIGKILL)
+    until(lambda: not alive(monitor), "the old monitor's end")
+    nvml.xid(gpu_node.indices(old)[0], 79)
+    assert node.wait_state("a", "ready", other_than_pid=old["pid"])["gpus"] != old["gpus"]
+
+    # It starts the helper that takes a checkpoint, and answers the new trtllmctl.
+    ctl(node, "wake", "rare")
+    sleeper = infer(port)["pid"]
+    ctl(node, "sleep", "rare")
+    assert (cuda / str(sleeper)).read_text() == fake_cuda.CHECKPOINTED
+    for command in ("status", "explain a", "gpus", "endpoints", "history a", "rollout a", "reload"):
+        assert ctl(node, *command.split())
+    assert node.daemon_pid == daemon
+
+    # The released keeper starts the new daemon.
+    before = pick(node.by_name(), RUNNING)
+    kill_daemon(node)
+    # The release stored that a slot with max_failures is never retried, which a reload undoes.
+    changes = json.loads(ctl(node, "reload", "--json"))["changes"]
+    assert [(one["kind"], one["keys"]) for one in changes] == [
+        ("updated", ["restart.retry_after"]),
+        ("untouched", []),
+    ]
+    assert pick(node.by_name(), RUNNING) == before
+    assert infer(port)["pid"] == sleeper
     assert node.stop() == 0
 
 
+@on_one_mpi
 def test_a_cold_start_opens_the_released_state_whole(node, install, released):
-    shown, events = interface(node), node.events()
-    assert node.stop() == 0
-    shutil.rmtree(node.runtime_dir)  # as a reboot does
+    shown, events, versions = interface(node), node.events(), history(node)
+    reboot(node)
     install.working_tree()
-    check(node.run()["triton"])
+    check(start(node)["triton"])
     assert_nothing_lost(node, released, shown, events)
+    assert holds(history(node), versions)
+
+
+def history(node):
+    """Returns the versions of a replica set by number, once one has been kept."""
+    route = "/v1/slots/web/history"
+    versions = until(lambda: node.api("GET", route).json["versions"], "a version")
+    return {version["number"]: version for version in versions}
+
+
+def reboot(node):
+    assert node.stop() == 0
+    shutil.rmtree(node.runtime_dir)
 
 
 def stored(node):
@@ -144,12 +202,16 @@ def stored(node):
     return {file: file.read_bytes() for file in files}
 
 
-def test_going_back_is_refused_and_loses_nothing(node, install, released):
+@on_one_mpi
+@pytest.mark.parametrize("commit", [FIRST_RELEASE])
+def test_the_first_format_opens_whole_and_going_back_is_refused(node, install, released):
     shown, events = interface(node), node.events()
+    reboot(node)
     install.working_tree()
-    assert node.ctl("upgrade").returncode == 0
-    daemon = node.daemon_pid
+    check(start(node)["triton"])
+    assert_nothing_lost(node, released, shown, events)
 
+    daemon = node.daemon_pid
     install.released()
     refused = node.ctl("upgrade")
     assert (refused.returncode, node.daemon_pid) == (1, daemon)
@@ -160,7 +222,3 @@ def test_going_back_is_refused_and_loses_nothing(node, install, released):
     refused = node.trtllmd("run")
     assert (refused.returncode, stored(node)) == (2, before)
     assert "a newer trtllmd wrote this file" in refused.stderr
-
-    install.working_tree()
-    node.run()
-    assert_nothing_lost(node, released, shown, events)

@@ -40,9 +40,9 @@ def test_monday_upgrades_from_the_release(week):
     fleet.playbook = "/released/ansible/site.yml"
     fleet.converge(trtllmd_wheel=wheel)
     week.add_client("old")
-    before, fleet.playbook = week.pids(), playbook
+    before, daemon, fleet.playbook = week.pids(), box.status()["daemon"]["pid"], playbook
     fleet.converge()
-    assert "haproxy_pid" in box.status()["daemon"] and week.pids() == before
+    assert box.status()["daemon"]["pid"] != daemon and week.pids() == before
     week.ctl("status")
     assert week.failed_requests() == {}
 

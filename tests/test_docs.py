@@ -15,7 +15,8 @@ from trtllmd.diagnose.failures import Failure
 from trtllmd.slot.machine import STATES
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
+PAGES += sorted(ROOT.glob("docs/*.md"))
 API = (ROOT / "docs/api.md").read_text()
 
 

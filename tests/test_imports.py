@@ -14,8 +14,10 @@ LAYERS = (
     "importer",
     "logs",
     "host",
+    "process",
     "front",
     "gpu",
+    "hardware",
     "containers",
     "models",
     "allocation",
@@ -32,8 +34,6 @@ LAYERS = (
     "daemon",
     "demo",
     "cli",
-    "process",
-    "hardware",
 )
 
 

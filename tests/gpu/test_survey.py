@@ -80,8 +80,8 @@ def test_a_hang_ends_at_the_deadline_and_leaves_no_process(nvml):
 
 
 @pytest.mark.parametrize(
-    ("module", "unwanted"), [("monitor.main", "pydantic"), ("monitor_client", "pynvml")]
+    ("module", "unwanted"), [("hardware.monitor", "pydantic"), ("gpu.monitor_client", "pynvml")]
 )
 def test_the_daemon_and_the_monitor_do_not_load_each_others_libraries(module, unwanted):
-    code = f"import sys, trtllmd.gpu.{module}; sys.exit({unwanted!r} in sys.modules)"
+    code = f"import sys, trtllmd.{module}; sys.exit({unwanted!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

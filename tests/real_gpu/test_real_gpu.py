@@ -170,7 +170,7 @@ def test_a_watcher_of_the_other_cards_lets_go_of_a_cordoned_one(card):
     """With one card the daemon runs no watcher at all, so this starts one by hand."""
     gpu = read_inventory(None).gpus[0]
     code = (
-        "import glob, os; from trtllmd.gpu.monitor.follow import Watch; "
+        "import glob, os; from trtllmd.hardware.follow import Watch; "
         "Watch({}, 5, print, ['xid']); "
         "print(*map(os.path.realpath, glob.glob('/proc/self/fd/*')))"
     )

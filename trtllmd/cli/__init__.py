@@ -1,1 +1,1 @@
-"""The `trtllmd` command."""
+"""The `trtllmd` command, and the entry points of the daemon and of its upgrade."""

@@ -1,5 +1,28 @@
-"""Daemons try new code by this name, which is released and must stay."""
+"""Checks that this code can replace a running daemon, which may be of the release before.
 
-from trtllmd.daemon.upgrade import main
+That daemon starts this module by name, so its name, argument and output must stay.
+"""
 
-__all__ = ["main"]
+import importlib
+import sys
+
+from trtllmd import __version__
+from trtllmd.common.errors import ConfigError
+from trtllmd.daemon import startup
+from trtllmd.process.keeper import KeeperState
+
+_NEEDED = ("cli.daemon", "daemon.service", "process.shim", "process.keeper")
+
+
+def main() -> int:
+    """Prints the version if this code can start and accepts the config and the state."""
+    keeper_state = KeeperState.load(sys.argv[1])
+    for module in _NEEDED:
+        importlib.import_module(f"trtllmd.{module}")
+    try:
+        startup.check_takeover(keeper_state.config, keeper_state.runtime_dir or "")
+    except ConfigError as error:
+        print(error.problems[0], file=sys.stderr)
+        return 2
+    print(__version__)
+    return 0

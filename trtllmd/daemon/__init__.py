@@ -1,1 +1,1 @@
-"""The daemon's process: its start, its keeper, its log and its upgrade."""
+"""The daemon's process: its start, its line to the keeper, its log and its upgrade."""

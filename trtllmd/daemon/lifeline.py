@@ -1,4 +1,4 @@
-"""The daemon's end of its line to the keeper. `keeper` lists the words."""
+"""The daemon's end of its line to the keeper. `process.keeper` lists the words."""
 
 import asyncio
 import socket

@@ -1,25 +1,19 @@
-"""The trial that newly installed code must pass before it replaces a running daemon."""
+"""Asks newly installed code whether it can replace this daemon. `cli.upgrade` answers."""
 
 import errno
-import importlib
 import os
 import subprocess
-import sys
 
-from trtllmd import __version__
-from trtllmd.common.errors import ConfigError
 from trtllmd.common.python import python_argv
-from trtllmd.daemon import startup
-from trtllmd.daemon.keeper import KeeperState
 from trtllmd.host import procfs
 from trtllmd.node.errors import Refused
+from trtllmd.process.keeper import KeeperState
 
 _PATIENCE = 120
-_NEEDED = ("cli.daemon", "daemon.service", "process.shim", "process.keeper")
 
 
 def try_new_code(keeper_state: KeeperState) -> str:
-    """Returns its version. Blocks. Later releases must keep this call and `main` compatible."""
+    """Returns the new code's version, or raises Refused. This call blocks."""
     argv = python_argv("trtllmd.cli.upgrade", keeper_state.dump())
     try:
         status, out, errors = _run(argv)
@@ -53,17 +47,3 @@ def _run(argv: list[str]) -> tuple[int, str, str]:
         return status, out.decode(errors="replace"), errors.decode(errors="replace")
     trial.kill()
     raise TimeoutError(errno.ETIMEDOUT, "it did not finish in time")
-
-
-def main() -> int:
-    """In the new code: can it start, and does it accept the config and the state?"""
-    keeper_state = KeeperState.load(sys.argv[1])
-    for module in _NEEDED:
-        importlib.import_module(f"trtllmd.{module}")
-    try:
-        startup.check_takeover(keeper_state.config, keeper_state.runtime_dir or "")
-    except ConfigError as error:
-        print(error.problems[0], file=sys.stderr)
-        return 2
-    print(__version__)
-    return 0

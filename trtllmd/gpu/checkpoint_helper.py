@@ -4,6 +4,8 @@ into the driver can hang.
 Arguments: "probe", or "sleep" or "wake" and pids. It prints the pids that use CUDA, or on stderr
 why it failed. Each step begins from the state that the driver reports, so a second run finishes
 what a killed one began.
+
+A running release starts this module by name in newly installed code, so the name must stay.
 """
 
 import ctypes

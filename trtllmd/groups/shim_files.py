@@ -1,4 +1,4 @@
-"""The daemon's side of the shim's two formats: its order and its status. See `shim`."""
+"""The daemon's side of the shim's two formats: its order and its status. See `process.shim`."""
 
 import os
 import resource
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from trtllmd.groups.base import GroupId, GroupSpec, GroupStatus, ProcessId
-from trtllmd.groups.shim import LAST_WORDS_AT, LOG_TROUBLE_AT
 from trtllmd.host import procfs
 from trtllmd.logs.pump import LAST_WORDS
+from trtllmd.process.shim import LAST_WORDS_AT, LOG_TROUBLE_AT
 
 _LIVE_STATUS = "trtllmd-status"
 # Read before the daemon raises its own limit.

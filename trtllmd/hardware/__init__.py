@@ -1,1 +1,4 @@
-"""A released entry point. A running daemon starts it by name in newly installed code."""
+"""The GPU monitor is the only process that loads NVML.
+
+A running release starts `monitor` by name in newly installed code, so that name must stay.
+"""

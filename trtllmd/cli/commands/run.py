@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from trtllmd.daemon.keeper import Keeper, KeeperState
+from trtllmd.process.keeper import Keeper, KeeperState
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,9 +8,9 @@ from typing import Any
 
 import pynvml
 
-from trtllmd.gpu.monitor import nvml
-from trtllmd.gpu.monitor.calls import Call, wait_for
-from trtllmd.gpu.monitor.nvml import Json
+from trtllmd.hardware import nvml
+from trtllmd.hardware.calls import Call, wait_for
+from trtllmd.hardware.nvml import Json
 
 # With no event for this long, look for a card that left without one.
 _QUIET_SECONDS = 30

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import pynvml
 
 from trtllmd.gpu import sysfs
-from trtllmd.gpu.monitor import nvml
-from trtllmd.gpu.monitor.calls import Call, wait_for
-from trtllmd.gpu.monitor.nvml import Json
+from trtllmd.hardware import nvml
+from trtllmd.hardware.calls import Call, wait_for
+from trtllmd.hardware.nvml import Json
 
 
 class _Card(NamedTuple):

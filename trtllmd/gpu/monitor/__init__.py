@@ -1,1 +1,0 @@
-"""The monitor process: the only one that loads NVML."""

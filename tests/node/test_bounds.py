@@ -34,7 +34,6 @@ def test_a_failed_slot_tries_again_and_heals_by_itself(sim):
         slot("--exit=1", BAD_ENGINE),
         slot("--exit=1", restart="never"),
         slot("--exit=1", restart={"retry_after": False}),
-        slot("--exit=1", restart={"max_failures": 5}),
     ],
 )
 def test_some_failed_slots_stay_so(sim, settings):

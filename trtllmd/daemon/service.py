@@ -27,7 +27,6 @@ from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.daemon import startup
 from trtllmd.daemon.control_socket import ControlSocket
 from trtllmd.daemon.folders import Folders, Occupied
-from trtllmd.daemon.keeper import HANDLED, KeeperState
 from trtllmd.daemon.lifeline import Lifeline
 from trtllmd.daemon.logsetup import configure_logging
 from trtllmd.daemon.loop import Loop
@@ -36,6 +35,7 @@ from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.groups.container_backend import ContainerBackend
 from trtllmd.node.errors import Refused
 from trtllmd.node.node import Node
+from trtllmd.process.keeper import HANDLED, KeeperState
 from trtllmd.slot.health.http import Prober
 
 _OPEN_FILES = 65536

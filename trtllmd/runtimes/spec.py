@@ -100,8 +100,6 @@ class LaunchSpec:
     cut_marker: str | None = None  # one by which it says that it has given up on its requests
     cuts_requests: bool = False  # at SIGTERM
     may_finish: bool = False  # an exit with 0 can be the end of its job, not a failure
-    # The server is a child of some container daemon, not of ours.
-    detached: bool = False
     executables: tuple[str, ...] = ()  # names or paths that must be runnable on the host
     shm_bytes: int = 0  # the least that must be free in /dev/shm
     hooks: dict[str, tuple[str, ...]] = field(default_factory=dict)  # placeholders replaced

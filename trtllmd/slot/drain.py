@@ -47,8 +47,7 @@ async def drain(withdraw: Withdraw, launch: Launch, health: HealthChecker) -> No
             if member.state == "T":
                 group.signal(member.id, signal.SIGCONT)
         await _let_requests_finish(launch, health, withdraw)
-    # Only a container's client can pass a stop on to its container.
-    if launch.record.ready is None and not launch.spec.detached:
+    if launch.record.ready is None:
         await first(_terminate(launch, group.child), asyncio.sleep(_LOADING_GRACE))
         await first(group.exited(group.child), timeout=_LOADING_GRACE)
         group.kill()

@@ -22,7 +22,7 @@ async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[s
         await launch.find_ranks()
         probes = launch.spec.probes
         if probes.ready_path is None:
-            if launch.ranks_known or launch.spec.detached or loading > _RANK_PATIENCE:
+            if launch.ranks_known or loading > _RANK_PATIENCE:
                 return launch.group.running
         else:
             health = launch.record.blueprint.settings.health
@@ -30,9 +30,7 @@ async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[s
             reply = await client.ask(probes.ready_path, timeout)
             if reply.ok:
                 # An orphan or a neighbour on our port answers 200 just as well as our server would.
-                stranger = (
-                    None if launch.spec.detached else await launch.group.stranger_on(probes.port)
-                )
+                stranger = await launch.group.stranger_on(probes.port)
                 if stranger is None:
                     await launch.find_ranks()
                     return launch.group.running

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from trtllmd.front import ledger
+from trtllmd.front import totals
 from trtllmd.front.haproxy import Haproxy, unfit
 from trtllmd.front.routes import FrontError, Route, Server
 
@@ -56,4 +56,4 @@ def test_a_missing_haproxy_is_told(tmp_path):
 
 @pytest.mark.parametrize("text", ["", "[]", '{"a": 1}', '{"a": {"b": {"c": "d"}}}'])
 def test_damaged_totals_are_dropped(text):
-    assert ledger.parse(text) == {}
+    assert totals.parse(text) == {}

@@ -95,7 +95,7 @@ def test_requests_and_errors_are_counted_and_the_fast_path_is_plain(rig, a):
     assert set(json.loads(ask(route.port, "/headers").text)) == {"host", "accept-encoding"}
     rig.wait_for(in_flight={"a.1": 0})
     assert rig.counts() == Counts(in_flight={"a.1": 0}, requests=2, errors=1)
-    assert rig.worker().rooms == {}  # the script notes every route that it has run for
+    assert rig.worker().queues == {}  # the script notes every route that it has run for
 
 
 @pytest.mark.parametrize("added", [False, True])

@@ -1,11 +1,13 @@
 """The text of HAProxy's config and map. No I/O.
 
-    client ─ front:LANE ─ LANE ─┬─ the least busy server
-                                └─ with none up, its backup: room:LANE, which waits, ─ LANE
+    client ─ front:NAME ─ NAME ─┬─ the least busy server
+                                └─ with none up, its backup: room:NAME, which waits, ─ NAME
+
+NAME is an endpoint's backend. room:NAME is its queue: running workers know it by that name.
 
 A worker that a reload has replaced takes no more commands for its servers ("Proxy is disabled")
-and stops checking them. So it gives every request that it has not yet sent to the room of the
-current worker, through relay:LANE.
+and stops checking them. So it gives every request that it has not yet sent to the queue of the
+current worker, through relay:NAME.
 
 Paths are relative to the folder, where HAProxy runs. So they are short and need no quoting.
 """
@@ -16,11 +18,11 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from trtllmd.common.text import printable
-from trtllmd.front.lanes import GRPC, Address, Lane
+from trtllmd.front.endpoints import GRPC, Address, Endpoint
 from trtllmd.front.routes import Route
 
 CONFIG, MAP, SCRIPT, MASTER = "haproxy.cfg", "routes.map", "room.lua", "master.sock"
-ROOM = "room"  # the backup server's name
+QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
 _NO_REASON = "no server is ready"
 
@@ -67,10 +69,10 @@ backend rooms
     stick-table type string len {key_length} size 100k store conn_cur
 """
 
-_LANE = """
+_ENDPOINT = """
 backend {backend}
     # With a maxconn here, be_conn_free is -1 just when a real server is up.
-    server {room} {to_room} backup maxconn 1000000
+    server {queue} {to_queue} backup maxconn 1000000
 {servers}
 listen room:{backend}
     bind unix@{socket} mode 600{proto}
@@ -91,7 +93,7 @@ listen room:{backend}
 backend relay:{backend}
     retries 0
     http-request set-header trtllmd-waited %[var(txn.waited)]
-    server {room} {to_room}
+    server {queue} {to_queue}
 """
 
 _PLAIN_REFUSAL = (
@@ -130,20 +132,26 @@ class Config:
     shape: Shape
 
 
-def render(lanes: Sequence[Lane], bound: Collection[str], script: str, threads: int) -> Config:
-    """`bound` names the backends whose lanes listen. The others keep their rooms and servers."""
+def render(
+    endpoints: Sequence[Endpoint], bound: Collection[str], script: str, threads: int
+) -> Config:
+    """`bound` names the backends that listen. The others keep their queues and servers."""
 
     def text(with_servers: bool) -> str:
-        longest = max((len(lane.route) for lane in lanes), default=0)
+        longest = max((len(endpoint.route) for endpoint in endpoints), default=0)
         head = _HEAD.format(threads=threads, script=SCRIPT, key_length=longest + 8)
-        return head + "".join(_lane(one, one.backend in bound, with_servers) for one in lanes)
+        return head + "".join(
+            _endpoint(one, one.backend in bound, with_servers) for one in endpoints
+        )
 
     digest = hashlib.sha256((script + text(False)).encode()).hexdigest()[:16]
-    shape = Shape(digest, frozenset(lane.listener for lane in lanes if lane.backend in bound))
+    shape = Shape(
+        digest, frozenset(endpoint.listener for endpoint in endpoints if endpoint.backend in bound)
+    )
     return Config(f"global\n    description {shape}\n\n{text(True)}", shape)
 
 
-def server_arguments(lane: Lane, address: Address) -> str:
+def server_arguments(endpoint: Endpoint, address: Address) -> str:
     """The same in the config and for `add server`.
 
     The daemon judges health. Here one refused connection takes a server out, and it is checked
@@ -151,17 +159,17 @@ def server_arguments(lane: Lane, address: Address) -> str:
     would close one under a request: uvicorn and llama.cpp do so after five.
     """
     return (
-        f"{address}{_proto(lane)} check inter 1h fastinter 100ms downinter 100ms rise 1 fall 1"
+        f"{address}{_proto(endpoint)} check inter 1h fastinter 100ms downinter 100ms rise 1 fall 1"
         " observe layer4 error-limit 1 on-error mark-down pool-purge-delay 250ms"
         " pool-max-conn -1"  # the default in a config, but 2.6 gives an added server 0
     )
 
 
-def entries(routes: Iterable[Route], lanes: Iterable[Lane]) -> dict[str, str]:
+def entries(routes: Iterable[Route], endpoints: Iterable[Endpoint]) -> dict[str, str]:
     """The map: how each route holds requests, and whose launch is at each server's address."""
     found = {route.name: _terms(route) for route in routes}
-    for lane in lanes:
-        found |= {f"{lane.backend}/{at.label}": name for at, name in lane.servers.items()}
+    for endpoint in endpoints:
+        found |= {f"{endpoint.backend}/{at.label}": name for at, name in endpoint.servers.items()}
     return found
 
 
@@ -177,21 +185,23 @@ def _terms(route: Route) -> str:
     return terms(hold, route.most_waiting, route.retry_after, route.reason)
 
 
-def _proto(lane: Lane) -> str:
-    return " proto h2" if lane.protocol == GRPC else ""
+def _proto(endpoint: Endpoint) -> str:
+    return " proto h2" if endpoint.protocol == GRPC else ""
 
 
-def _lane(lane: Lane, listens: bool, with_servers: bool) -> str:
-    servers = sorted(lane.servers) if with_servers else []
-    return (_LANE + (_FRONT if listens else "")).format(
-        backend=lane.backend,
-        route=lane.route,
-        listener=lane.listener,
-        socket=lane.socket,
-        proto=_proto(lane),
-        room=ROOM,
-        to_room=f"unix@{lane.socket}{_proto(lane)} max-reuse 0 pool-max-conn 0",
-        servers="".join(f"    server {at.label} {server_arguments(lane, at)}\n" for at in servers),
-        protocol=lane.protocol,
+def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
+    servers = sorted(endpoint.servers) if with_servers else []
+    return (_ENDPOINT + (_FRONT if listens else "")).format(
+        backend=endpoint.backend,
+        route=endpoint.route,
+        listener=endpoint.listener,
+        socket=endpoint.socket,
+        proto=_proto(endpoint),
+        queue=QUEUE,
+        to_queue=f"unix@{endpoint.socket}{_proto(endpoint)} max-reuse 0 pool-max-conn 0",
+        servers="".join(
+            f"    server {at.label} {server_arguments(endpoint, at)}\n" for at in servers
+        ),
+        protocol=endpoint.protocol,
         plain_refusal=_PLAIN_REFUSAL,
     )

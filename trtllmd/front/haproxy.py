@@ -16,9 +16,9 @@ from typing import TypeVar
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
-from trtllmd.front import config, ledger
+from trtllmd.front import config, totals
 from trtllmd.front.config import CONFIG, MAP, MASTER, SCRIPT, Config
-from trtllmd.front.lanes import Address, Lane, lanes_of
+from trtllmd.front.endpoints import Address, Endpoint, endpoints_of
 from trtllmd.front.listeners import obstacles
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.program import locate, unfit
@@ -45,7 +45,7 @@ class Haproxy:
         self._master = Master(self._folder, self._calls)
         self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
         self._turn = asyncio.Lock()
-        self._ledger: ledger.Ledger | None = None
+        self._totals: totals.ByWorker | None = None
 
     def argv(self, executable: str) -> list[str]:
         """The master exits if its worker is killed, and the workers if the master is."""
@@ -59,18 +59,18 @@ class Haproxy:
         A port that can't be had is left out, for `apply` to try again. Returns why, by route.
         """
         routes = tuple(routes)
-        lanes = lanes_of(routes)
-        blocked = obstacles(lanes, ours=())
-        self._store(self._render(lanes, without=blocked), config.entries(routes, lanes))
+        endpoints = endpoints_of(routes)
+        blocked = obstacles(endpoints, ours=())
+        self._store(self._render(endpoints, without=blocked), config.entries(routes, endpoints))
         return _by_route(blocked)
 
     async def apply(self, routes: Iterable[Route]) -> None:
         """Waits for an HAProxy that is starting. Raises FrontError, after doing all that it can."""
         routes = tuple(routes)
-        lanes = lanes_of(routes)
-        entries = config.entries(routes, lanes)
+        endpoints = endpoints_of(routes)
+        entries = config.entries(routes, endpoints)
         async with self._turn:
-            blocked = await _settled(lambda: self._apply(lanes, entries), _START)
+            blocked = await _settled(lambda: self._apply(endpoints, entries), _START)
         if blocked:
             raise FrontError(next(iter(blocked.values())), _by_route(blocked))
 
@@ -94,7 +94,9 @@ class Haproxy:
                 return Processes(found.reloads, pid, tuple(one for one in found.old if one != pid))
         return found
 
-    async def _apply(self, lanes: Sequence[Lane], entries: Mapping[str, str]) -> dict[str, str]:
+    async def _apply(
+        self, endpoints: Sequence[Endpoint], entries: Mapping[str, str]
+    ) -> dict[str, str]:
         processes = await self._processes()
         if (pid := processes.current) is None and processes.old:
             # Someone has ended the worker with a polite signal, which the master does not mind.
@@ -102,28 +104,32 @@ class Haproxy:
         if pid is None:
             raise Unsettled(_NO_WORKER)
         # Before all that can fail. And a worker that is about to be replaced can't be told later.
-        worker = await self._correct(pid, lanes, entries)
+        worker = await self._correct(pid, endpoints, entries)
         ours = worker.shape.listeners
-        wanted = [lane.listener for lane in lanes]
+        wanted = [endpoint.listener for endpoint in endpoints]
         leaving = {at.port for at in ours.difference(wanted)}
-        if moving := [lane.backend for lane in lanes if _moves(lane.listener, ours, leaving)]:
+        if moving := [
+            endpoint.backend for endpoint in endpoints if _moves(endpoint.listener, ours, leaving)
+        ]:
             # The same port on another address may be free only once HAProxy has let go of it.
-            blocked = await self._off_loop(lambda: obstacles(lanes, ours))
-            worker = await self._shape(worker, lanes, entries, without=[*moving, *blocked])
+            blocked = await self._off_loop(lambda: obstacles(endpoints, ours))
+            worker = await self._shape(worker, endpoints, entries, without=[*moving, *blocked])
             ours = worker.shape.listeners
         blocked = {}
         if len(wanted) != len(ours) or set(wanted) != ours:
-            blocked = await self._off_loop(lambda: obstacles(lanes, ours))
-        await self._shape(worker, lanes, entries, without=blocked)
+            blocked = await self._off_loop(lambda: obstacles(endpoints, ours))
+        await self._shape(worker, endpoints, entries, without=blocked)
         return blocked
 
-    async def _correct(self, pid: int, lanes: Sequence[Lane], entries: Mapping[str, str]) -> Worker:
+    async def _correct(
+        self, pid: int, endpoints: Sequence[Endpoint], entries: Mapping[str, str]
+    ) -> Worker:
         worker = await read_worker(self._master, pid)
-        if worker.stopping or not (commands := list(corrections(worker, lanes, entries))):
+        if worker.stopping or not (commands := list(corrections(worker, endpoints, entries))):
             return worker
         said = [await self._master.ask_worker(pid, *batch) for batch in _batches(commands)]
         worker = await read_worker(self._master, pid)
-        if left := next(corrections(worker, lanes, entries), None):
+        if left := next(corrections(worker, endpoints, entries), None):
             answer = shorten(printable(" ".join(" ".join(said).split())), 200)
             raise Unsettled(f"HAProxy refused `{shorten(left, 60)}`: {answer}")
         return worker
@@ -131,19 +137,19 @@ class Haproxy:
     async def _shape(
         self,
         worker: Worker,
-        lanes: Sequence[Lane],
+        endpoints: Sequence[Endpoint],
         entries: Mapping[str, str],
         without: Collection[str],
     ) -> Worker:
         """Brings the files up to date, and reloads if only that will do."""
-        rendered = self._render(lanes, without)
+        rendered = self._render(endpoints, without)
         await self._off_loop(lambda: self._store(rendered, entries))
         if worker.shape == rendered.shape and not worker.stopping:
             return worker
         await self._count()  # the worker may end at once, and its totals with it
         pid = await self._reload()
-        await self._off_loop(lambda: self._sweep(lanes))
-        return await self._correct(pid, lanes, entries)
+        await self._off_loop(lambda: self._sweep(endpoints))
+        return await self._correct(pid, endpoints, entries)
 
     async def _reload(self) -> int:
         """Gives the new worker, once the old ones pass all new requests on to it."""
@@ -168,18 +174,18 @@ class Haproxy:
             raise Unsettled(_NO_WORKER)
         pids = processes.current, *processes.old
         workers = [await read_worker(self._master, pid) for pid in pids]
-        if self._ledger is None:
-            self._ledger = ledger.parse(await self._off_loop(lambda: self._read(_TOTALS)))
-        before, self._ledger = self._ledger, ledger.updated(self._ledger, workers)
-        if self._ledger != before:
-            text = json.dumps(self._ledger)
+        if self._totals is None:
+            self._totals = totals.parse(await self._off_loop(lambda: self._read(_TOTALS)))
+        before, self._totals = self._totals, totals.updated(self._totals, workers)
+        if self._totals != before:
+            text = json.dumps(self._totals)
             with suppress(FrontError):  # a full disk must not hold up a drain
                 await self._off_loop(lambda: self._replace(_TOTALS, text))
-        return ledger.counts(self._ledger, workers)
+        return totals.counts(self._totals, workers)
 
-    def _render(self, lanes: Sequence[Lane], without: Collection[str]) -> Config:
-        bound = {lane.backend for lane in lanes}.difference(without)
-        return config.render(lanes, bound, _SCRIPT, self._threads)
+    def _render(self, endpoints: Sequence[Endpoint], without: Collection[str]) -> Config:
+        bound = {endpoint.backend for endpoint in endpoints}.difference(without)
+        return config.render(endpoints, bound, _SCRIPT, self._threads)
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         try:
@@ -196,8 +202,8 @@ class Haproxy:
             if not text or self._read(name) != text:
                 self._replace(name, text)
 
-    def _sweep(self, lanes: Sequence[Lane]) -> None:
-        keep = {MASTER, *(lane.socket for lane in lanes)}
+    def _sweep(self, endpoints: Sequence[Endpoint]) -> None:
+        keep = {MASTER, *(endpoint.socket for endpoint in endpoints)}
         for path in self._folder.glob("*.sock"):
             if path.name not in keep:
                 path.unlink(missing_ok=True)

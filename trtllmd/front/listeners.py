@@ -9,25 +9,27 @@ import socket
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 
-from trtllmd.front.lanes import Address, Lane
+from trtllmd.front.endpoints import Address, Endpoint
 from trtllmd.host.sockets import port_holder
 
 
-def obstacles(lanes: Iterable[Lane], ours: Collection[Address]) -> dict[str, str]:
-    """By backend, why a lane can't listen. `ours` are those that HAProxy has already. Blocking."""
+def obstacles(endpoints: Iterable[Endpoint], ours: Collection[Address]) -> dict[str, str]:
+    """Says by backend why an endpoint can't listen. HAProxy has `ours` already. This blocks."""
     found: dict[str, str] = {}
     owners: dict[Address, str] = {}
     with ExitStack() as held:  # until the end, so that two fronts that overlap are found too
-        for lane in lanes:
-            at, cause = lane.listener, None
+        for endpoint in endpoints:
+            at, cause = endpoint.listener, None
             if at in owners:
                 cause = f"the front of {owners[at]} has it"
             elif at not in ours:
                 cause = _try(at, held)
             if cause:
-                found[lane.backend] = f"the front of {lane.route} can't listen on {at}: {cause}"
+                found[endpoint.backend] = (
+                    f"the front of {endpoint.route} can't listen on {at}: {cause}"
+                )
             else:
-                owners[at] = lane.route
+                owners[at] = endpoint.route
     return found
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from trtllmd.front import config
-from trtllmd.front.config import MAP, ROOM, Shape
-from trtllmd.front.lanes import GRPC, HTTP, Lane
+from trtllmd.front.config import MAP, QUEUE, Shape
+from trtllmd.front.endpoints import GRPC, HTTP, Endpoint
 from trtllmd.front.master import Master, Unsettled
 
 # `show info` comes last, so an answer that has its fields is whole.
@@ -22,7 +22,7 @@ _QUESTIONS = (
 _TABLE = re.compile(r"^# (pxname,.*\n(?:.+\n)*)", re.MULTILINE)
 _ENTRY = re.compile(r"^0x[0-9a-f]+ (\S+) (\S+)$", re.MULTILINE)
 _TRACKED = re.compile(r"^0x[0-9a-f]+: key=(\S+) .*conn_cur=(\d+)", re.MULTILINE)
-_ROOM = re.compile(r"^room (\S+) (\d+) (\d+) (\d+)$", re.MULTILINE)
+_QUEUE = re.compile(r"^room (\S+) (\d+) (\d+) (\d+)$", re.MULTILINE)
 _FIELD = re.compile(r'^(born|Version|Stopping|description):? "?([^\s"]+)"?$', re.MULTILINE)
 _REMOVED = config.terms(0, 0, 1, "this front was removed")
 
@@ -38,9 +38,9 @@ class Worker:
     entries: dict[str, str]
     fronts: dict[str, Row]  # by backend
     backends: dict[str, tuple[Row, Row]]  # two readings, as other threads count meanwhile
-    servers: dict[str, Row]  # by BACKEND/SERVER, without the rooms
+    servers: dict[str, Row]  # by BACKEND/SERVER, without the queues
     tracked: dict[str, int]
-    rooms: dict[str, tuple[int, ...]]  # by route: refused, waits, milliseconds
+    queues: dict[str, tuple[int, ...]]  # by route: refused, waits, milliseconds
 
 
 async def read_worker(master: Master, pid: int) -> Worker:
@@ -60,7 +60,7 @@ async def read_worker(master: Master, pid: int) -> Worker:
             fronts[rest] = row
         elif kind in (HTTP, GRPC) and name == "BACKEND":
             backends[proxy] = row, again[proxy]
-        elif kind in (HTTP, GRPC) and name != ROOM:
+        elif kind in (HTTP, GRPC) and name != QUEUE:
             servers[f"{proxy}/{name}"] = row
     return Worker(
         identity=f"{pid}@{fields['born']}",
@@ -72,7 +72,7 @@ async def read_worker(master: Master, pid: int) -> Worker:
         backends=backends,
         servers=servers,
         tracked=_tracked(text),
-        rooms={route: tuple(map(int, rest)) for route, *rest in _ROOM.findall(text)},
+        queues={route: tuple(map(int, rest)) for route, *rest in _QUEUE.findall(text)},
     )
 
 
@@ -97,7 +97,9 @@ def route_of(name: str) -> str:
     return name.partition("/")[0].partition(":")[2]
 
 
-def corrections(worker: Worker, lanes: Sequence[Lane], entries: Mapping[str, str]) -> Iterator[str]:
+def corrections(
+    worker: Worker, endpoints: Sequence[Endpoint], entries: Mapping[str, str]
+) -> Iterator[str]:
     """Servers come in before others go out, so that no request waits or is refused in between.
 
     A server is enabled last, so that a series that was cut short is taken up again.
@@ -108,13 +110,13 @@ def corrections(worker: Worker, lanes: Sequence[Lane], entries: Mapping[str, str
             yield f"{'set' if key in worker.entries else 'add'} map {MAP} {key} {value}"
 
     wanted = set()
-    for lane in (lane for lane in lanes if lane.backend in worker.backends):
-        for address, name in lane.servers.items():
-            wanted.add(server := f"{lane.backend}/{address.label}")
+    for endpoint in (endpoint for endpoint in endpoints if endpoint.backend in worker.backends):
+        for address, name in endpoint.servers.items():
+            wanted.add(server := f"{endpoint.backend}/{address.label}")
             row = worker.servers.get(server)
             yield from enter(server, name)
             if row is None:
-                yield f"add server {server} {config.server_arguments(lane, address)}"
+                yield f"add server {server} {config.server_arguments(endpoint, address)}"
             if row is None or _is_out(row):
                 yield f"enable health {server}"
                 yield f"enable server {server}"

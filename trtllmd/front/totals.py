@@ -10,10 +10,10 @@ from trtllmd.front.worker import Row, Worker, route_of, waiting
 _ENDED = "ended"
 _STATUSES = "1xx", "2xx", "3xx", "4xx", "5xx", "other"
 Totals = dict[str, Counter[str]]  # by route
-Ledger = dict[str, Totals]  # by worker, with all that have ended as one
+ByWorker = dict[str, Totals]  # by worker, with all that have ended as one
 
 
-def parse(text: str) -> Ledger:
+def parse(text: str) -> ByWorker:
     """Damage costs only the totals of workers that have ended."""
     try:
         return {
@@ -27,13 +27,13 @@ def parse(text: str) -> Ledger:
         return {}
 
 
-def updated(ledger: Ledger, workers: Sequence[Worker]) -> Ledger:
-    living = {one.identity: _totals(one, ledger.get(one.identity, {})) for one in workers}
-    ended = _sum([totals for worker, totals in ledger.items() if worker not in living])
+def updated(by_worker: ByWorker, workers: Sequence[Worker]) -> ByWorker:
+    living = {one.identity: _totals(one, by_worker.get(one.identity, {})) for one in workers}
+    ended = _sum([totals for worker, totals in by_worker.items() if worker not in living])
     return {_ENDED: ended, **living}
 
 
-def counts(ledger: Ledger, workers: Sequence[Worker]) -> dict[str, Counts]:
+def counts(by_worker: ByWorker, workers: Sequence[Worker]) -> dict[str, Counts]:
     """Also of a route that was removed, for as long as an old worker has it."""
     in_flight: Totals = {route_of(name): Counter() for one in workers for name in one.backends}
     for worker in workers:
@@ -41,7 +41,7 @@ def counts(ledger: Ledger, workers: Sequence[Worker]) -> dict[str, Counts]:
             busy, route = _number(row, "scur"), route_of(server)
             if busy or not (worker.stopping or row["status"].startswith("MAINT")):
                 in_flight[route][worker.entries.get(server, server)] += busy
-    totals = _sum(list(ledger.values()))
+    totals = _sum(list(by_worker.values()))
     return {
         route: Counts(
             waiting=sum(waiting(worker.tracked, route) for worker in workers),
@@ -63,7 +63,7 @@ def _totals(worker: Worker, before: Totals) -> Totals:
     for server, row in worker.servers.items():
         errors = sum(_number(row, key) for key in ("hrsp_5xx", "eresp", "econ"))
         totals[route_of(server)].update(errors=errors)
-    for route, (refused, waits, wait_ms) in worker.rooms.items():
+    for route, (refused, waits, wait_ms) in worker.queues.items():
         totals[route].update(refused=refused, waits=waits, wait_ms=wait_ms)
     if worker.version < (2, 8):  # later ones count these in eresp
         for backend, readings in worker.backends.items():

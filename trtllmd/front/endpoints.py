@@ -1,4 +1,4 @@
-"""A route has a lane for each protocol. These are the names that HAProxy knows its parts by."""
+"""A route has an endpoint for each protocol. HAProxy knows its parts by these names."""
 
 import hashlib
 import ipaddress
@@ -33,7 +33,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Lane:
+class Endpoint:
     route: str
     protocol: str
     listener: Address
@@ -51,23 +51,23 @@ class Lane:
         return f"{hashlib.sha256(self.backend.encode()).hexdigest()[:16]}.sock"
 
 
-def lanes_of(routes: Iterable[Route]) -> list[Lane]:
+def endpoints_of(routes: Iterable[Route]) -> list[Endpoint]:
     """Refuses any name or address that could be more than a word in a config or a command."""
-    lanes: list[Lane] = []
+    endpoints: list[Endpoint] = []
     for route in sorted(routes, key=lambda route: route.name):
         name = _name(route.name)
-        if lanes and lanes[-1].route == name:
+        if endpoints and endpoints[-1].route == name:
             raise FrontError(f"two fronts are named {name}")
         http = {_address(one.host, one.port): _name(one.name) for one in route.servers}
-        lanes.append(Lane(name, HTTP, _address(route.address, route.port), http))
+        endpoints.append(Endpoint(name, HTTP, _address(route.address, route.port), http))
         if route.grpc_port is not None:
             grpc = {
                 _address(one.host, one.grpc_port): one.name
                 for one in route.servers
                 if one.grpc_port is not None
             }
-            lanes.append(Lane(name, GRPC, _address(route.address, route.grpc_port), grpc))
-    return lanes
+            endpoints.append(Endpoint(name, GRPC, _address(route.address, route.grpc_port), grpc))
+    return endpoints
 
 
 def _name(name: str) -> str:

@@ -169,6 +169,10 @@ class Rig:
     def counts(self, name="chat"):
         return self.run(self.haproxy.counts())[name]
 
+    def close_silent(self, server, seconds=0):
+        """With no seconds, it closes what has not moved since the last call."""
+        return self.run(self.haproxy.close_silent(server, seconds))
+
     def wait_for(self, name="chat", **wanted):
         def there():
             counts = self.counts(name)

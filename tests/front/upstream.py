@@ -4,6 +4,7 @@
 /gate/KEY   answers once KEY is open   /events/KEY   one event, then another once KEY is open
 /open/KEY   opens it                   /seen     the paths that were asked for
 /fail       500                        /socket   a WebSocket that echoes
+/flood      an answer with no end
 /peer       the caller's port          /headers  the request's headers
 
 gRPC, of plain bytes: /t/Name, Digest, Fail, Gate and Events (given a KEY), Echo (a stream).
@@ -11,6 +12,7 @@ gRPC, of plain bytes: /t/Name, Digest, Fail, Gate and Events (given a KEY), Echo
 
 import asyncio
 import collections
+import contextlib
 import hashlib
 import sys
 
@@ -37,6 +39,13 @@ async def handle(request):
         await stream.write(b"data: first\n")
         await gates[key].wait()
         await stream.write(b"data: last\n")
+        return stream
+    if verb == "flood":
+        stream = web.StreamResponse()
+        await stream.prepare(request)
+        with contextlib.suppress(ConnectionError):
+            while True:
+                await stream.write(bytes(65536))
         return stream
     if verb == "headers":
         return web.json_response(sorted(map(str.lower, request.headers)))

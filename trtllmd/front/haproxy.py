@@ -1,29 +1,38 @@
 """Keeps one HAProxy serving the routes. Another part runs its process.
 
-Nothing is remembered here but totals. Each call asks HAProxy what it serves, so it makes no
-difference who configured it last, or where they were killed.
+Little is remembered here but totals and silences. Each call asks HAProxy what it serves, so it
+makes no difference who configured it last, or where they were killed.
 """
 
 import asyncio
 import json
 import os
 import tempfile
+import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
-from trtllmd.front import config, totals
+from trtllmd.front import config, silence, totals
 from trtllmd.front.config import CONFIG, MAP, MASTER, SCRIPT, Config
 from trtllmd.front.endpoints import Address, Endpoint, endpoints_of
 from trtllmd.front.listeners import obstacles
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.program import locate, unfit
 from trtllmd.front.routes import Counts, FrontError, Route
-from trtllmd.front.worker import Worker, corrections, may_have_waiting, read_worker, route_of
+from trtllmd.front.worker import (
+    Worker,
+    busy_servers,
+    corrections,
+    may_have_waiting,
+    read_worker,
+    route_of,
+)
 
 __all__ = ["FrontError", "Haproxy", "unfit"]
 
@@ -46,6 +55,7 @@ class Haproxy:
         self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
         self._turn = asyncio.Lock()
         self._totals: totals.ByWorker | None = None
+        self._silence = silence.Silence()
 
     def argv(self, executable: str) -> list[str]:
         """The master exits if its worker is killed, and the workers if the master is."""
@@ -78,6 +88,19 @@ class Haproxy:
         """Raises FrontError, soon if HAProxy is not running."""
         async with self._turn:
             return await _settled(self._count, _BLINK)
+
+    async def close_silent(self, server: str, seconds: float) -> int:
+        """Closes the server's requests on which no byte has moved for `seconds`, and counts them.
+
+        Silence counts from the first call that saw the request. Raises FrontError as `counts` does.
+        """
+        async with self._turn:
+            streams = await _settled(lambda: self._streams_to(server), _BLINK)
+        closed = 0
+        for stream in self._silence.overdue(server, streams, seconds, time.monotonic()):
+            async with self._turn:  # taken for each, so that many hold up no change of routes
+                closed += await _settled(partial(silence.close, self._master, stream), _BLINK)
+        return closed
 
     async def may_have_waiting(self) -> bool:
         """Much cheaper than `counts`. True if it can't tell."""
@@ -168,12 +191,24 @@ class Haproxy:
             raise Unsettled("HAProxy does not finish its reload")
         return processes.current
 
-    async def _count(self) -> dict[str, Counts]:
+    async def _workers(self) -> dict[int, Worker]:
         processes = await self._processes()
         if processes.current is None:
             raise Unsettled(_NO_WORKER)
         pids = processes.current, *processes.old
-        workers = [await read_worker(self._master, pid) for pid in pids]
+        return {pid: await read_worker(self._master, pid) for pid in pids}
+
+    async def _streams_to(self, server: str) -> list[silence.Stream]:
+        busy = {pid: busy_servers(worker) for pid, worker in (await self._workers()).items()}
+        self._silence.keep_only({name for names in busy.values() for name in names.values()})
+        streams = []
+        for pid, names in busy.items():
+            if targets := [target for target, name in names.items() if name == server]:
+                streams += await silence.read_streams(self._master, pid, targets)
+        return streams
+
+    async def _count(self) -> dict[str, Counts]:
+        workers = list((await self._workers()).values())
         if self._totals is None:
             self._totals = totals.parse(await self._off_loop(lambda: self._read(_TOTALS)))
         before, self._totals = self._totals, totals.updated(self._totals, workers)

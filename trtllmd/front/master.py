@@ -75,7 +75,8 @@ async def _exchange(connection: socket.socket, line: str) -> str:
     await loop.sock_sendall(connection, f"{line}\n".encode())
     connection.shutdown(socket.SHUT_WR)  # the master closes only after we have
     while chunk := await loop.sock_recv(connection, 65536):
+        last_line = answer.rfind(b"\n") + 1  # a list of streams can have megabytes
         answer += chunk
-        if _LAST_WORDS.search(answer):
+        if _LAST_WORDS.search(answer, last_line):
             break
     return answer.decode(errors="replace")

@@ -88,6 +88,12 @@ def waiting(tracked: Mapping[str, int], route: str) -> int:
     return max(0, tracked.get(f"in:{route}", 0) - tracked.get(f"out:{route}", 0))
 
 
+def busy_servers(worker: Worker) -> dict[str, str]:
+    """Returns the launch's name for each BACKEND/SERVER that has a request in flight."""
+    busy = (server for server, row in worker.servers.items() if int(row["scur"] or 0))
+    return {server: worker.entries.get(server, server) for server in busy}
+
+
 def _tracked(text: str) -> dict[str, int]:
     return {key: int(count) for key, count in _TRACKED.findall(text)}
 

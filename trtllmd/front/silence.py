@@ -1,0 +1,67 @@
+"""Finds the requests on which no byte moves, by comparing readings of a worker's streams.
+
+HAProxy can't say how long a stream has been silent: it prints only the time left of a timeout, and
+rounds ours to the hour. So silence counts from the first reading that showed the same byte counts.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from trtllmd.front.master import Master
+
+_HEAD = re.compile(r"^(0x[0-9a-f]+): \[[^]]*\] id=(\d+) ", re.MULTILINE)
+_SERVER = re.compile(r"^  backend=(\S+) .*\n  server=(\S+) ", re.MULTILINE)
+# Older releases print the bytes received as `total`, and those yet to be sent on as `o`.
+# Newer ones print `in` and `out` for each side.
+_BYTES = re.compile(r" (?:total|o|in|out)=(\d+)")
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One request, gRPC call or WebSocket. Two readings are equal if no byte moved in between."""
+
+    pid: int
+    pointer: str
+    number: int  # HAProxy gives the pointer to a later stream, but not the number
+    moved: tuple[str, ...]
+
+
+class Silence:
+    """Remembers since when each stream to a server has been as it is now."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, dict[Stream, float]] = {}
+
+    def overdue(
+        self, server: str, streams: Iterable[Stream], seconds: float, now: float
+    ) -> list[Stream]:
+        """Takes a reading, and returns the streams that were the same at least `seconds` ago."""
+        before = self._since.get(server, {})
+        since = self._since[server] = {stream: before.get(stream, now) for stream in streams}
+        return [stream for stream in since if stream in before and now - since[stream] >= seconds]
+
+    def keep_only(self, servers: Collection[str]) -> None:
+        self._since = {name: since for name, since in self._since.items() if name in servers}
+
+
+async def read_streams(master: Master, pid: int, servers: Collection[str]) -> list[Stream]:
+    """Returns the worker's streams to these servers, each of which is named BACKEND/SERVER."""
+    _, *parts = _HEAD.split(await master.ask_worker(pid, "show sess all"))
+    return [
+        Stream(pid, pointer, int(number), tuple(_BYTES.findall(text)))
+        for pointer, number, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+        if (target := _SERVER.search(text)) and "/".join(target.groups()) in servers
+    ]
+
+
+async def close(master: Master, stream: Stream) -> bool:
+    """Closes the stream, and returns False if it has moved or ended since it was read.
+
+    HAProxy closes by pointer, so this first makes sure that no other stream has the pointer now.
+    """
+    text = await master.ask_worker(stream.pid, f"show sess {stream.pointer}")
+    head = _HEAD.search(text)
+    if not head or (int(head[2]), tuple(_BYTES.findall(text))) != (stream.number, stream.moved):
+        return False
+    return not (await master.ask_worker(stream.pid, f"shutdown session {stream.pointer}")).strip()

@@ -22,8 +22,10 @@ from trtllmd.front.endpoints import GRPC, Address, Endpoint
 from trtllmd.front.routes import Route
 
 CONFIG, MAP, SCRIPT, MASTER = "haproxy.cfg", "routes.map", "room.lua", "master.sock"
+LENDER = "listeners.sock"  # where the worker lends its listeners for a move
 QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
+_MOVING = "moving-"
 _NO_REASON = "no server is ready"
 
 _HEAD = """\
@@ -31,8 +33,8 @@ global
     nbthread {threads}
     # HAProxy sizes its tables by the hard limit, which can be a billion.
     fd-hard-limit 65536
-    # Or else it would share a port that another HAProxy holds.
-    noreuseport
+    {sharing}
+    stats socket unix@{lender} mode 600 level user expose-fd listeners
     tune.h2.max-concurrent-streams 1024
     tune.lua.session-timeout 0
 .if version_atleast(3.1.1)
@@ -103,7 +105,7 @@ _PLAIN_REFUSAL = (
 
 _FRONT = """
 frontend front:{backend}
-    bind {listener}{proto}
+{binds}\
     http-request del-header trtllmd-waited
     use_backend relay:{backend} if {{ stopping }}
     default_backend {backend}
@@ -119,6 +121,11 @@ class Shape:
 
     def __str__(self) -> str:
         return ",".join([self.digest, *(one.label for one in sorted(self.listeners))])
+
+    @property
+    def is_moving(self) -> bool:
+        """Says whether some endpoint listens on both its old and its new address."""
+        return self.digest.startswith(_MOVING)
 
     @classmethod
     def parse(cls, text: str) -> "Shape":
@@ -136,18 +143,24 @@ def render(
     endpoints: Sequence[Endpoint], bound: Collection[str], script: str, threads: int
 ) -> Config:
     """`bound` names the backends that listen. The others keep their queues and servers."""
+    is_moving = any(endpoint.next_listener for endpoint in endpoints)
+    head = _HEAD.format(
+        threads=threads,
+        # Without noreuseport, HAProxy would share a port that another HAProxy holds.
+        sharing="# A new listener may overlap the one it replaces." if is_moving else "noreuseport",
+        lender=LENDER,
+        script=SCRIPT,
+        key_length=max((len(endpoint.route) for endpoint in endpoints), default=0) + 8,
+    )
 
     def text(with_servers: bool) -> str:
-        longest = max((len(endpoint.route) for endpoint in endpoints), default=0)
-        head = _HEAD.format(threads=threads, script=SCRIPT, key_length=longest + 8)
         return head + "".join(
             _endpoint(one, one.backend in bound, with_servers) for one in endpoints
         )
 
     digest = hashlib.sha256((script + text(False)).encode()).hexdigest()[:16]
-    shape = Shape(
-        digest, frozenset(endpoint.listener for endpoint in endpoints if endpoint.backend in bound)
-    )
+    listeners = (at for one in endpoints if one.backend in bound for at in _listeners(one))
+    shape = Shape(_MOVING + digest if is_moving else digest, frozenset(listeners))
     return Config(f"global\n    description {shape}\n\n{text(True)}", shape)
 
 
@@ -185,6 +198,10 @@ def _terms(route: Route) -> str:
     return terms(hold, route.most_waiting, route.retry_after, route.reason)
 
 
+def _listeners(endpoint: Endpoint) -> list[Address]:
+    return [at for at in (endpoint.listener, endpoint.next_listener) if at]
+
+
 def _proto(endpoint: Endpoint) -> str:
     return " proto h2" if endpoint.protocol == GRPC else ""
 
@@ -194,7 +211,7 @@ def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
     return (_ENDPOINT + (_FRONT if listens else "")).format(
         backend=endpoint.backend,
         route=endpoint.route,
-        listener=endpoint.listener,
+        binds="".join(f"    bind {at}{_proto(endpoint)}\n" for at in _listeners(endpoint)),
         socket=endpoint.socket,
         proto=_proto(endpoint),
         queue=QUEUE,

@@ -3,13 +3,15 @@
 import hashlib
 import ipaddress
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from trtllmd.common.net import host_and_port
 from trtllmd.front.routes import FrontError, Route
 
 HTTP, GRPC = "http", "grpc"
+_Ip = ipaddress.IPv4Address | ipaddress.IPv6Address
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 
 
@@ -31,6 +33,11 @@ class Address:
         host, _, port = label.rpartition(":")
         return cls(host, int(port))
 
+    def overlaps(self, other: "Address") -> bool:
+        """Says whether some connection could reach a listener at either address."""
+        ours, theirs = _unmapped(self.host), _unmapped(other.host)
+        return self.port == other.port and (_covers(ours, theirs) or _covers(theirs, ours))
+
 
 @dataclass(frozen=True)
 class Endpoint:
@@ -40,6 +47,7 @@ class Endpoint:
     # HAProxy knows a server by its address, which the next launch reuses, so none need be deleted:
     # before 3.0, `del server` overlooks the idle connections that a client's session keeps.
     servers: dict[Address, str]
+    next_listener: Address | None = None  # while it moves, it listens here as well
 
     @property
     def backend(self) -> str:
@@ -68,6 +76,30 @@ def endpoints_of(routes: Iterable[Route]) -> list[Endpoint]:
             }
             endpoints.append(Endpoint(name, GRPC, _address(route.address, route.grpc_port), grpc))
     return endpoints
+
+
+def at_present(endpoints: Sequence[Endpoint], ours: Collection[Address]) -> list[Endpoint]:
+    """Leaves each endpoint where its port listens now, if that is an address nobody wants."""
+    wanted = Counter(endpoint.listener for endpoint in endpoints)
+    leaving, placed = sorted(set(ours).difference(wanted)), []
+    for endpoint in endpoints:
+        goal = endpoint.listener
+        sources = [address for address in leaving if address.port == goal.port]
+        if sources and goal not in ours and wanted[goal] == 1:
+            leaving.remove(source := max(sources, key=goal.overlaps))
+            placed.append(replace(endpoint, listener=source))
+        else:
+            placed.append(endpoint)
+    return placed
+
+
+def _unmapped(host: str) -> _Ip:
+    address = ipaddress.ip_address(host)
+    return (address.ipv4_mapped or address) if address.version == 6 else address
+
+
+def _covers(wide: _Ip, narrow: _Ip) -> bool:
+    return wide == narrow or (wide.is_unspecified and wide.version >= narrow.version)
 
 
 def _name(name: str) -> str:

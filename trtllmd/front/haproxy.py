@@ -9,8 +9,17 @@ import json
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Mapping,
+    Sequence,
+)
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -18,10 +27,10 @@ from typing import TypeVar
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
-from trtllmd.front import config, silence, totals
-from trtllmd.front.config import CONFIG, MAP, MASTER, SCRIPT, Config
-from trtllmd.front.endpoints import Address, Endpoint, endpoints_of
-from trtllmd.front.listeners import obstacles
+from trtllmd.front import config, handover, silence, totals
+from trtllmd.front.config import CONFIG, LENDER, MAP, MASTER, SCRIPT, Config
+from trtllmd.front.endpoints import Address, Endpoint, at_present, endpoints_of
+from trtllmd.front.listeners import obstacles, obstacles_to_moves
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.program import locate, unfit
 from trtllmd.front.routes import Counts, FrontError, Route
@@ -56,6 +65,7 @@ class Haproxy:
         self._turn = asyncio.Lock()
         self._totals: totals.ByWorker | None = None
         self._silence = silence.Silence()
+        self._shared: set[Address] = set()  # the listeners that a move has let others overlap
 
     def argv(self, executable: str) -> list[str]:
         """The master exits if its worker is killed, and the workers if the master is."""
@@ -128,21 +138,70 @@ class Haproxy:
             raise Unsettled(_NO_WORKER)
         # Before all that can fail. And a worker that is about to be replaced can't be told later.
         worker = await self._correct(pid, endpoints, entries)
+        if worker.shape.is_moving or self._shared:  # the last move was cut short
+            worker, blocked = await self._end_moves(worker, endpoints, entries)
+        else:
+            worker, blocked = await self._listen(worker, worker.shape.listeners, endpoints, entries)
+        present = at_present(endpoints, worker.shape.listeners)
+        if present == list(endpoints):
+            return blocked
+        moves = [
+            now if now == goal else replace(now, next_listener=goal.listener)
+            for now, goal in zip(present, endpoints, strict=True)
+        ]
+        self._shared = {one.listener for one in moves if one.next_listener}
+        async with self._listeners() as listeners:
+            handover.share(listeners, self._shared)
+        stuck = await self._off_loop(lambda: obstacles_to_moves(moves))
+        moves = [replace(one, next_listener=None) if one.backend in stuck else one for one in moves]
+        worker = await self._shape(worker, moves, entries, without=blocked)
+        _, blocked = await self._end_moves(worker, endpoints, entries)
+        return blocked | stuck
+
+    async def _listen(
+        self,
+        worker: Worker,
+        ours: Collection[Address],
+        endpoints: Sequence[Endpoint],
+        entries: Mapping[str, str],
+    ) -> tuple[Worker, dict[str, str]]:
+        """Makes every change but that of a port's address, and says which ports can't be had."""
+        present, blocked = at_present(endpoints, ours), {}
+        if sorted(one.listener for one in present) != sorted(ours):
+            blocked = await self._off_loop(lambda: obstacles(present, ours))
+        return await self._shape(worker, present, entries, without=blocked), blocked
+
+    async def _end_moves(
+        self, worker: Worker, endpoints: Sequence[Endpoint], entries: Mapping[str, str]
+    ) -> tuple[Worker, dict[str, str]]:
+        """Leaves each port with one listener, which shares it with nobody."""
         ours = worker.shape.listeners
-        wanted = [endpoint.listener for endpoint in endpoints]
-        leaving = {at.port for at in ours.difference(wanted)}
-        if moving := [
-            endpoint.backend for endpoint in endpoints if _moves(endpoint.listener, ours, leaving)
-        ]:
-            # The same port on another address may be free only once HAProxy has let go of it.
-            blocked = await self._off_loop(lambda: obstacles(endpoints, ours))
-            worker = await self._shape(worker, endpoints, entries, without=[*moving, *blocked])
-            ours = worker.shape.listeners
-        blocked = {}
-        if len(wanted) != len(ours) or set(wanted) != ours:
-            blocked = await self._off_loop(lambda: obstacles(endpoints, ours))
-        await self._shape(worker, endpoints, entries, without=blocked)
-        return blocked
+        if not worker.stopping:
+            async with self._listeners() as listeners:
+                handover.share(listeners, ())
+                if worker.shape.is_moving:
+                    ours = await handover.retire(listeners, {one.listener for one in endpoints})
+        outcome = await self._listen(worker, ours, endpoints, entries)
+        handover.end_sharing({address.port for address in ours})
+        self._shared = set()
+        return outcome
+
+    @asynccontextmanager
+    async def _listeners(self) -> AsyncIterator[handover.Listeners]:
+        def borrow() -> handover.Listeners:
+            try:
+                with self._master.connect(LENDER) as connection:
+                    return handover.borrow(connection)
+            except OSError as error:
+                cause = error.strerror or error
+                raise Unsettled(f"HAProxy does not lend its listeners: {cause}") from None
+
+        listeners = await self._off_loop(borrow)
+        try:
+            yield listeners
+        finally:
+            for listener in listeners.values():
+                listener.close()
 
     async def _correct(
         self, pid: int, endpoints: Sequence[Endpoint], entries: Mapping[str, str]
@@ -238,7 +297,7 @@ class Haproxy:
                 self._replace(name, text)
 
     def _sweep(self, endpoints: Sequence[Endpoint]) -> None:
-        keep = {MASTER, *(endpoint.socket for endpoint in endpoints)}
+        keep = {MASTER, LENDER, *(endpoint.socket for endpoint in endpoints)}
         for path in self._folder.glob("*.sock"):
             if path.name not in keep:
                 path.unlink(missing_ok=True)
@@ -273,10 +332,6 @@ async def _settled(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
         raise FrontError(str(error)) from None  # so that no caller tries again in turn
     finally:
         timer.cancel()
-
-
-def _moves(listener: Address, ours: Collection[Address], leaving: Collection[int]) -> bool:
-    return listener not in ours and listener.port in leaving
 
 
 def _batches(commands: Sequence[str]) -> Iterable[list[str]]:

@@ -46,7 +46,7 @@ class Master:
 
     async def ask(self, line: str) -> str:
         try:
-            with await self._calls.call(self._connect) as connection:
+            with await self._calls.call(self.connect) as connection:
                 return await asyncio.wait_for(_exchange(connection, line), PATIENCE)
         except asyncio.TimeoutError:
             raise FrontError(f"HAProxy gave no answer in {PATIENCE:g} s") from None
@@ -55,13 +55,14 @@ class Master:
         except OSError as error:
             raise FrontError(f"can't reach HAProxy in {self._folder}: {error.strerror}") from None
 
-    def _connect(self) -> socket.socket:
+    def connect(self, name: str = MASTER) -> socket.socket:
+        """Connects to one of the sockets in HAProxy's folder. This blocks."""
         # By way of a descriptor, since a socket's path may have only 107 bytes.
         folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
         try:
             connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
             try:
-                connection.connect(f"/proc/self/fd/{folder}/{MASTER}")
+                connection.connect(f"/proc/self/fd/{folder}/{name}")
             except OSError:
                 connection.close()
                 raise

@@ -1,0 +1,116 @@
+"""Moves a port from one address to another, so that a client whom both cover is never refused.
+
+Linux lets two listeners overlap, as 127.0.0.1 and 0.0.0.0 do, only if both have SO_REUSEPORT. Ours
+lack it, or else another HAProxy could share their ports. So a move borrows them from the worker:
+
+1. The old listener gets SO_REUSEPORT, and a reload binds the new one beside it.
+2. Both lose SO_REUSEPORT. The old one takes no new connection, and hands in those that it has.
+3. A second reload closes the old one.
+"""
+
+import array
+import asyncio
+import ipaddress
+import select
+import socket
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+
+from trtllmd.front.endpoints import Address
+from trtllmd.front.master import Unsettled
+
+Listeners = Mapping[Address, socket.socket]
+
+_SO_BINDTOIFINDEX = 62  # anyone may set it once since Linux 5.7, but only root may undo it
+_NO_DEVICE = 2**31 - 1
+_MOST_DESCRIPTORS = 253  # in one message
+_BUFFER = 65536
+_TIMEOUT = 2.0
+_HANDSHAKE = 0.25  # a connection whose handshake takes longer is reset
+_LOOKS, _PAUSE = 200, 0.01
+
+
+def borrow(connection: socket.socket) -> dict[Address, socket.socket]:
+    """Returns copies of the worker's TCP listeners, asked for as a reload does. This blocks."""
+    connection.settimeout(_TIMEOUT)
+    connection.sendall(b"_getsocks\n")
+    count = int.from_bytes(connection.recv(4), sys.byteorder)
+    received: list[socket.socket] = []
+    try:
+        while len(received) < count or not count:
+            space = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+            data, attached, _, _ = connection.recvmsg(_BUFFER, space, socket.MSG_CMSG_CLOEXEC)
+            if not data:
+                raise Unsettled("HAProxy does not lend its listeners")
+            for _, _, numbers in attached:
+                received += (socket.socket(fileno=one) for one in array.array("i", numbers))
+                # The worker stands still until it hears this, but 2.6 hangs up after the last.
+                with suppress(ConnectionError):
+                    connection.sendall(bytes(4))
+        listeners = {_address(one): one for one in received if one.family != socket.AF_UNIX}
+        received = [one for one in received if one.family == socket.AF_UNIX]
+        return listeners
+    finally:
+        for one in received:
+            one.close()
+
+
+def share(listeners: Listeners, addresses: Collection[Address]) -> None:
+    """Lets a new listener overlap those at `addresses`, and no other."""
+    for address, listener in listeners.items():
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, address in addresses)
+
+
+async def retire(listeners: Listeners, wanted: Collection[Address]) -> frozenset[Address]:
+    """Steers connections away from one of each overlapping pair, and returns all the others.
+
+    Closing a listener resets the connections that it has yet to hand in, so this waits for them.
+    An earlier move that was cut short may have retired a wanted listener, and that stands.
+    """
+    kept = {address for address, one in listeners.items() if not _is_retired(one)}
+    for address in sorted(kept, key=lambda address: address in wanted):
+        if any(address.overlaps(other) for other in kept - {address}):
+            kept.remove(address)
+            # The kernel passes over a listener of another device. If it refuses this, the move
+            # risks only the connections that arrive just as the listener closes.
+            with suppress(OSError):
+                listeners[address].setsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX, _NO_DEVICE)
+    if retired := listeners.keys() - kept:
+        await asyncio.sleep(_HANDSHAKE)
+        backlog = select.poll()
+        for address in retired:
+            backlog.register(listeners[address], select.POLLIN)
+        for _ in range(_LOOKS):
+            if not backlog.poll(0):
+                break
+            await asyncio.sleep(_PAUSE)
+    return frozenset(kept)
+
+
+def end_sharing(ports: Iterable[int]) -> None:
+    """Makes the kernel forget that these ports were shared.
+
+    It lets the same user bind with SO_REUSEPORT unchecked until a socket binds the port without
+    that option (`fastreuseport` in inet_connection_sock.c). One of these two is free unless the
+    front listens on every address of both families.
+    """
+    for port in ports:
+        with suppress(OSError), socket.socket(socket.AF_INET6) as probe:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("::", port))
+        with suppress(OSError), socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.255.255.254", port))
+
+
+def _is_retired(listener: socket.socket) -> bool:
+    with suppress(OSError):
+        return listener.getsockopt(socket.SOL_SOCKET, _SO_BINDTOIFINDEX) == _NO_DEVICE
+    return False
+
+
+def _address(listener: socket.socket) -> Address:
+    host, port, *_ = listener.getsockname()
+    return Address(str(ipaddress.ip_address(host)), port)

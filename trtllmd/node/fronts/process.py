@@ -41,7 +41,7 @@ class Proxy(Protocol):
         """Adopt the one that runs, if any. `on_end` hears when it has ended."""
 
     async def serve(self, routes: Sequence[Route]) -> None:
-        """It is started if need be. Raises FrontError."""
+        """Starts it if a route needs it. With none, its requests go on. Raises FrontError."""
 
     async def counts(self) -> dict[str, Counts]:
         """Raises FrontError."""
@@ -97,9 +97,10 @@ class HaproxyProcess:
             await self._kill()
         if self._group and self._is_settled and await self._has_lost_its_socket():
             await self._retire(self._group, routes)
-        if self._group is None:
+        if self._group is None and routes:
             await self._start(routes)
-        assert self._group
+        if self._group is None:
+            return
         try:
             if await first(self._haproxy.apply(routes), self._group.exited(self._child)) == 1:
                 await self._kill()
@@ -119,15 +120,16 @@ class HaproxyProcess:
         return self._group is not None and await self._haproxy.may_have_waiting()
 
     async def stop(self, patience: float) -> None:
-        for old in self._retired:
-            old.kill()
-        await self._gone.until(lambda: not self._retired)
         if group := self._group:
             self._is_stopping = True
             if group.child:
                 group.signal(group.child, signal.SIGUSR1)
-            await first(self._gone.until(lambda: self._group is None), timeout=patience)
-            await self._kill()
+        await first(self._gone.until(lambda: not (self._group or self._retired)), timeout=patience)
+        for old in self._retired:
+            old.kill()
+        await self._kill()
+        await self._gone.until(lambda: not self._retired)
+        if group:
             with suppress(OSError):
                 await self._store.folder.call(partial(remove_tree, str(self._paths.front_folder)))
 

@@ -1,13 +1,22 @@
 """A slot's compile cache outlasts its launches; its TMPDIR is on disk, and does not."""
 
+import asyncio
 import os
 import shutil
 import signal
 import socket
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 from tests.support import server
+from tests.support.programs import program
 from tests.support.waiting import until
+from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.task_group import Tasks
+from trtllmd.config.settings import NodeSettings
+from trtllmd.slot.disk import Disk
 
 
 def folders(node, name):
@@ -78,3 +87,45 @@ def test_a_new_cache_dir_restarts_nothing_and_the_old_one_is_not_left_behind(nod
     assert tmp.resolve().is_relative_to(node.folder)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(tmp / ("u" * 36)))  # as vLLM does
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+def test_a_copy_that_fails_trims_nothing_under_the_one_that_serves(node, is_adopted):
+    node.settings["haproxy"], port = program("haproxy"), node.ports.take()
+    good = {"a": server.slot(front=port)}
+    pid = node.run(good, node={"cache_max_size": "50KiB"})["a"]["pid"]
+    kernel = fill(folders(node, "a")[0], 100_000)
+    if is_adopted:
+        assert node.ctl("upgrade").returncode == 0
+    assert node.reload({"a": server.slot("--exit=1", front=port)}).returncode == 1
+    assert node.reload(good).returncode == 0
+    assert (node.slot("a")["pid"], kernel.exists()) == (pid, True)
+    assert node.ctl("restart", "a").returncode == 0
+    assert not kernel.exists()
+
+
+def test_a_cache_is_neither_trimmed_nor_removed_until_its_last_copy_has_gone(tmp_path):
+    settings = NodeSettings(runtime_dir="/", state_dir="/", log_dir="/", cache_max_size=1)
+    kernel, errors = fill(tmp_path / "a", 10_000), []
+    copies = [
+        Assignment(lane=lane, cache_dir=str(kernel.parent), scratch_dir=str(tmp_path / f"{lane}"))
+        for lane in range(3)
+    ]
+
+    async def end_one_by_one():
+        backend = SimpleNamespace(sweep=lambda *_: [], mount_points=set)
+        events = SimpleNamespace(add=lambda *_, **__: None)
+        tasks = Tasks(lambda error, _: errors.append(error))
+        disk, seen = Disk(backend, SimpleNamespace(node=settings), events, tasks), []
+        for copy in copies:
+            disk.hold("a", copy)
+        disk.remove_cache("a", copies[0])
+        for copy in copies:
+            scrap = fill(Path(copy.scratch_dir))
+            disk.sweep("a", copy)
+            await disk.settle("a", copy)
+            seen.append((scrap.exists(), kernel.exists(), kernel.parent.exists()))
+        return seen
+
+    kept, gone = (False, True, True), (False, False, False)
+    assert (asyncio.run(end_one_by_one()), errors) == ([kept, kept, gone], [])

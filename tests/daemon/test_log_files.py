@@ -1,5 +1,6 @@
 """Nothing that a server prints, and no state of the disk, harms it."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,7 +8,9 @@ import subprocess
 import pytest
 
 from tests.support import server
+from tests.support.programs import program
 from tests.support.waiting import alive, until
+from trtllmd.logs.writer import log_parts
 
 
 def test_logs_rotate_with_no_daemon_running(node):
@@ -52,3 +55,32 @@ def test_a_full_disk_stops_no_server_and_no_restart(node):
     assert node.ctl("restart", "b").returncode == 0
     assert alive(old["a"]["pid"])
     assert node.stop() == 0
+
+
+@pytest.mark.parametrize("is_adopted", [False, True])
+def test_failed_copies_leave_the_serving_log_alone_and_all_are_forwarded(node, is_adopted):
+    def forwarded():
+        entries = (json.loads(line) for line in node.output().splitlines() if '"output"' in line)
+        return [(one["launch"], one["event"]) for one in entries if one["event"].startswith("hi ")]
+
+    node.settings["haproxy"], port = program("haproxy"), node.ports.take()
+    good, logs = {"a": server.slot("--say=hi 1", front=port)}, node.log_dir / "a"
+    node.run(good, node={"log_keep": 1, "log_to": "stdout"})
+    if is_adopted:
+        assert node.ctl("upgrade").returncode == 0
+    for number in (2, 3, 4):
+        bad = server.slot(f"--say=hi {number}", "--exit=1", front=port)
+        assert node.reload({"a": bad}).returncode == 1
+    assert node.reload(good).returncode == 0
+    node.ask("a", "/control/print", line="hi again")
+
+    wanted = [(1, "hi 1"), (1, "hi again"), (2, "hi 2"), (3, "hi 3"), (4, "hi 4")]
+    until(lambda: sorted(forwarded()) == wanted, lambda: f"all lines in {forwarded()}")
+    assert log_parts(str(logs)) == [(1, 0), (3, 0), (4, 0)]
+    assert os.readlink(logs / "current.log") == "000001-000.log"
+    assert "hi 1" in node.ctl("logs", "a").stdout
+
+    assert node.ctl("restart", "a").returncode == 0
+    assert log_parts(str(logs)) == [(1, 0), (4, 0), (5, 0)]
+    assert node.ctl("restart", "a").returncode == 0
+    assert log_parts(str(logs)) == [(5, 0), (6, 0)]

@@ -25,7 +25,7 @@ def test_reading_skips_deleted_and_empty_parts_and_stops_with_the_launch(folder)
 
 
 def test_reading_can_go_on_into_later_launches(folder):
-    assert read_all(folder, Position(1, 2, 1), across_launches=True) == (b"bcdef", (2, 0, 1))
+    assert read_all(folder, Position(1, 2, 1), last_launch=2) == (b"bcdef", (2, 0, 1))
 
 
 def test_reading_resumes_where_it_ended(folder):

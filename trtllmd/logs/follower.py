@@ -1,8 +1,9 @@
 """Reads a slot's log as lines, a small piece at a time. All of it blocks."""
 
 import io
+import math
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from trtllmd.logs.lines import LONGEST_LINE, Line, LineParser
 from trtllmd.logs.reader import Position, end_of, line_start, read_from
 from trtllmd.logs.tail import TailStart, find_tail
 from trtllmd.logs.times import first_since, marks_between
-from trtllmd.logs.writer import log_parts
+from trtllmd.logs.writer import log_parts, marked_launches
 
 _PIECE = 16 * 1024
 
@@ -87,9 +88,8 @@ class Follower:
         start, last, lines = self.position, self._end, []
         if last is None and not self._follows:
             return None
-        data, end = read_from(
-            self._folder, start, _PIECE, across_launches=start.launch not in running
-        )
+        furthest = min((launch for launch in running if launch >= start.launch), default=math.inf)
+        data, end = read_from(self._folder, start, _PIECE, last_launch=furthest)
         offset = end.offset - len(data)
         if last and (not data or end._replace(offset=offset) >= last):
             self._end = None
@@ -108,6 +108,10 @@ class Follower:
         self.position = end
         return lines if data or lines else None
 
+    def unfinished(self) -> list[LogLine]:
+        """Returns what an ended launch wrote after its last newline."""
+        return self._wanted(self._parser.flush(), self.position)
+
     def _wanted(self, lines: list[Line], after: Position) -> list[LogLine]:
         lines, self._cut = lines[self._cut :], self._cut and not lines
         wanted = [
@@ -116,6 +120,43 @@ class Follower:
         skipped = min(self._skip, len(wanted))
         self._skip -= skipped
         return wanted[skipped:]
+
+
+class EveryLaunch:
+    """Follows all launches of a slot, also those that run at the same time."""
+
+    def __init__(self, folder: str, starts: Iterable[tuple[int, int, int]]) -> None:
+        """Launches later than all `starts` are read whole. A part of -1 stands for the end."""
+        self._folder = folder
+        self._followers = {start[0]: Follower.at(folder, Position(*start)) for start in starts}
+
+    @property
+    def positions(self) -> list[tuple[int, int, int]]:
+        """Returns the `starts` from which another can go on, the newest launch first."""
+        return sorted((follower.position for follower in self._followers.values()), reverse=True)
+
+    def read(self, running: Collection[int]) -> list[LogLine] | None:
+        """Returns a piece of each log, or None if nothing has changed."""
+        followers, newest = self._followers, max(self._followers)
+        logged = {launch for launch, _ in log_parts(self._folder)}
+        # A copy may have started since `running` was taken. It is marked before a later one logs.
+        running = {*running, *marked_launches(self._folder)}
+        for launch in logged | running:
+            if launch > newest:
+                followers[launch] = Follower.at(self._folder, Position(launch, 0, 0))
+        lines, before, newest = [], self.positions, max(followers)
+        for launch, follower in sorted(followers.items()):
+            if follower.position.part < 0:
+                follower = followers[launch] = Follower.at(
+                    self._folder, end_of(self._folder, launch)
+                )
+            piece = follower.read([launch])
+            lines += piece or []
+            if launch not in running and launch != newest:
+                if piece is not None:
+                    break  # its lines come before those of the launch that replaced it
+                lines += followers.pop(launch).unfinished()
+        return lines if lines or self.positions != before else None
 
 
 def _last(

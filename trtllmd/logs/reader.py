@@ -41,14 +41,18 @@ def line_start(folder: str, end: Position, longest: int) -> Position:
 
 
 def read_from(
-    folder: str, position: Position, limit: int, *, across_launches: bool = False
+    folder: str, position: Position, limit: int, *, last_launch: float | None = None
 ) -> tuple[bytes, Position]:
-    """Up to `limit` bytes of one part, and the position after them. Empty only at the end."""
+    """Up to `limit` bytes of one part, and the position after them. Empty only at the end.
+
+    It goes on as far as `last_launch`, which by default is the launch of `position`.
+    """
+    last = position.launch if last_launch is None else last_launch
     # Listed before reading: a part that has a successor is complete, so leaving it loses nothing.
     later = [
         Position(launch, part, 0)
         for launch, part in log_parts(folder)
-        if (launch, part) > position[:2] and (across_launches or launch == position.launch)
+        if (launch, part) > position[:2] and launch <= last
     ]
     for at in (position, *later):
         if data := _read(folder, at, limit):

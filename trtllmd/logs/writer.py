@@ -3,6 +3,9 @@
 A log is a series of parts that are never renamed: a reader's place stays valid across rotation.
 A part holds only what the server wrote. A hidden file beside it says when: for each second with
 output, the offset of its first byte and the time in milliseconds.
+
+The copies of a slot share one folder. The daemon marks a launch that still runs when a later one
+starts, and the later one's rotation leaves a marked launch alone.
 """
 
 import os
@@ -11,6 +14,7 @@ import time
 CURRENT = "current.log"
 NOTE = "[trtllmd] "  # begins a line that tells of a gap
 MARK_SIZE = 16
+_MARKER = ".running"
 _LOOK_FOR_REMOVAL = 0.2
 
 
@@ -22,14 +26,30 @@ def times_path(folder: str, launch: int, part: int) -> str:
     return os.path.join(folder, f".{launch:06d}-{part:03d}.times")
 
 
+def marker_path(folder: str, launch: int) -> str:
+    return os.path.join(folder, f".{launch:06d}{_MARKER}")
+
+
+def marked_launches(folder: str) -> set[int]:
+    """Returns the launches whose logs a later launch must not rotate away."""
+    numbers = (name[1:].removesuffix(_MARKER) for name in _names(folder) if name.endswith(_MARKER))
+    return {int(number) for number in numbers if number.isdecimal()}
+
+
+def link_current(folder: str, launch: int, part: int) -> None:
+    link = os.path.join(folder, CURRENT)
+    if os.path.islink(link):
+        unlink(link)
+    try:
+        os.symlink(part_path("", launch, part), link)
+    except OSError:
+        return  # the link is only a convenience
+
+
 def log_parts(folder: str) -> list[tuple[int, int]]:
     """Every (launch, part) in the folder, oldest first."""
-    try:
-        names = os.listdir(folder)
-    except OSError:
-        return []
     parts = []
-    for name in names:
+    for name in _names(folder):
         launch, _, part = name.removesuffix(".log").partition("-")
         if launch.isdecimal() and part.isdecimal():
             found = int(launch), int(part)
@@ -137,23 +157,26 @@ class LogWriter:
         os.makedirs(self._folder, 0o750, exist_ok=True)
         path = part_path(self._folder, self._launch, self._part)
         older = [p for p in log_parts(self._folder) if p < (self._launch, self._part)]
+        spared = marked_launches(self._folder) - {self._launch}
+        older = [p for p in older if p[0] not in spared]
         for old in older[: max(len(older) - self._keep, 0)]:
-            _unlink(part_path(self._folder, *old))
-            _unlink(times_path(self._folder, *old))
+            unlink(part_path(self._folder, *old))
+            unlink(times_path(self._folder, *old))
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o640)
         self._size, self._mid_line = 0, False
         self._marked = self._marks = 0
-        link = os.path.join(self._folder, CURRENT)
-        if os.path.islink(link):
-            _unlink(link)
-        try:
-            os.symlink(os.path.basename(path), link)
-        except OSError:
-            return self._file  # the link is only a convenience
+        link_current(self._folder, self._launch, self._part)
         return self._file
 
 
-def _unlink(path: str) -> None:
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def unlink(path: str) -> None:
     try:
         os.unlink(path)
     except OSError:

@@ -13,8 +13,8 @@ from functools import partial
 from trtllmd.common.folder_calls import Hung
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first, in_thread
-from trtllmd.logs.follower import Follower
-from trtllmd.logs.reader import Position, end_of
+from trtllmd.logs.bookmarks import put_starts, slots_in, starts_of
+from trtllmd.logs.follower import EveryLaunch
 from trtllmd.logs.sinks import SINKS
 from trtllmd.node.slots import Slots
 from trtllmd.state.live_config import LiveConfig
@@ -42,7 +42,7 @@ class Forwarding:
     ) -> None:
         self._slots, self._config, self._paths, self._store = slots, config, paths, store
         self._warnings, self._redact, self._tasks = warnings, redact, tasks
-        self._positions = dict(found.positions) if found else {}  # by sink, and then by slot
+        self._positions = dict(found.positions) if found else {}  # each sink's bookmarks
         self._workers: dict[str, asyncio.Task[None]] = {}
         self._is_ending = False
 
@@ -56,8 +56,9 @@ class Forwarding:
             self._save()
         for sink in set(wanted) - self._workers.keys():
             # Output from before it was asked for is not sent.
-            begun = {slot.name: (slot.shown_launch, -1, 0) for slot in self._slots}
-            self._positions[sink] = begun | self._positions.get(sink, {})
+            positions = self._positions.setdefault(sink, {})
+            for slot in (slot for slot in self._slots if slot.name not in positions):
+                put_starts(positions, slot.name, self._starts(slot.name, part=-1))
             self._workers[sink] = self._tasks.spawn(partial(self._work, sink), repeatable=True)
 
     async def finish(self) -> None:
@@ -67,27 +68,27 @@ class Forwarding:
 
     async def _work(self, sink: str) -> None:
         positions = self._positions[sink]
-        followers: dict[str, Follower] = {}
-        quiet: dict[
-            str, int
-        ] = {}  # the launch that had ended when the log was last read to its end
+        followers: dict[str, EveryLaunch] = {}
+        quiet: dict[str, int] = {}  # the launch that had ended when all was last read
         while True:
             began, is_last, was_busy = time.monotonic(), self._is_ending, False
-            for name in {*positions, *(slot.name for slot in self._slots)}:
+            for name in {*slots_in(positions), *(slot.name for slot in self._slots)}:
                 slot = self._slots.get(name)
                 ended = slot.last_launch if slot and not slot.has_group else None
                 if ended is not None and quiet.get(name) == ended:
                     continue
                 with suppress(Hung):
                     if name not in followers:
-                        followers[name] = await self._open(name, positions.get(name))
+                        starts = starts_of(positions, name) or self._starts(name, part=0)
+                        followers[name] = EveryLaunch(self._paths.logs(name).path, starts)
                     if await self._forward(sink, name, followers[name]):
-                        positions[name], was_busy = followers[name].position, True
+                        put_starts(positions, name, followers[name].positions)
+                        was_busy = True
                     elif ended is not None:
                         quiet[name] = ended
                     elif slot is None:
                         del followers[name]
-                        positions.pop(name, None)
+                        put_starts(positions, name, [])
             if was_busy:
                 self._save()
             elif is_last:
@@ -95,14 +96,12 @@ class Forwarding:
             # A flood gets at most half of the daemon's time.
             await asyncio.sleep(min(time.monotonic() - began, _POLL) if was_busy else _POLL)
 
-    async def _open(self, slot: str, position: tuple[int, int, int] | None) -> Follower:
-        log, known = self._paths.logs(slot), self._slots.get(slot)
-        start = Position(*(position or (known.last_launch if known else 0, 0, 0)))
-        if start.part < 0:
-            start = await log.call(lambda: end_of(log.path, start.launch))
-        return Follower.at(log.path, start)
+    def _starts(self, name: str, part: int) -> list[tuple[int, int, int]]:
+        slot = self._slots.get(name)
+        launches = {slot.last_launch, *slot.running_launches} if slot else {0}
+        return [(launch, part, 0) for launch in launches]
 
-    async def _forward(self, sink: str, slot: str, follower: Follower) -> bool:
+    async def _forward(self, sink: str, slot: str, follower: EveryLaunch) -> bool:
         running = known.running_launches if (known := self._slots.get(slot)) else ()
         lines = await self._paths.logs(slot).call(partial(follower.read, running))
         if lines:

@@ -1,6 +1,7 @@
 """Makes a slot's folders on disk, and clears away what its launches leave there and in /dev/shm.
 
 A bad disk costs a launch its cache. Nothing that a server leaves holds up the next for long.
+The copies of a slot share one cache, so it is trimmed or removed only while none of them uses it.
 """
 
 import asyncio
@@ -32,15 +33,29 @@ class Disk:
     def __init__(self, backend: Backend, config: LiveConfig, events: EventLog, tasks: Tasks):
         self._backend, self._config, self._events, self._tasks = backend, config, events, tasks
         self._roots: dict[str, FolderCalls] = {}
-        # By lane: the removals under way, each with the flag that calls it off.
+        # By lane or by cache: the removals under way, each with the flag that calls it off.
         self._removals: dict[str, dict[asyncio.Task[None], threading.Event]] = {}
+        self._users: dict[str, Assignment] = {}  # by lane, the copies that run or are starting
+        self._unwanted: set[str] = set()  # the caches that go once their last user has gone
+
+    def hold(self, slot: str, assignment: Assignment) -> None:
+        """Leaves a copy's cache alone until `sweep` or `release` is called for its lane."""
+        self._users[lane_name(slot, assignment.lane)] = assignment
+
+    def release(self, slot: str, lane: int) -> None:
+        used = self._users.pop(lane_name(slot, lane), None)
+        if used and used.cache_dir in self._unwanted:
+            self.remove_cache(slot, used)
 
     async def prepare(self, blueprint: Blueprint) -> Blueprint:
-        """Returns the blueprint to launch: without its folders, if they can't be had."""
+        """Holds its cache, and returns the blueprint to launch: without folders it can't have."""
         assignment = blueprint.assignment
-        await self.settle(blueprint.lane_name)
-        for flag in self._removals.pop(blueprint.lane_name, {}).values():
-            flag.set()  # or it would remove the new launch's files
+        self.hold(blueprint.name, assignment)
+        self._unwanted.discard(assignment.cache_dir)
+        await self.settle(blueprint.name, assignment)
+        for key in (blueprint.lane_name, assignment.cache_dir):
+            for flag in self._removals.pop(key, {}).values():
+                flag.set()  # or it would remove the new launch's files
         if not assignment.cache_dir:
             return blueprint
         making = partial(disk_folders.prepare, assignment.cache_dir, assignment.scratch_dir)
@@ -53,44 +68,59 @@ class Disk:
         message = f"node.cache_dir can't be used ({trouble}), so this launch has no compile cache, "
         message += "and its TMPDIR is in memory"
         self._events.add("daemon", message, slot=blueprint.name, warning=True)
+        self.release(blueprint.name, assignment.lane)
         return changed(blueprint, assignment=changed(assignment, cache_dir="", scratch_dir=""))
 
     def sweep(self, slot: str, assignment: Assignment) -> None:
-        """Once its group is gone: all but its cache."""
+        """Clears away what a group left, and trims its cache unless another copy uses that."""
         limit = self._config.node.cache_max_size
 
-        async def job(called_off: CalledOff) -> None:
+        async def clear(called_off: CalledOff) -> None:
             mounts = await in_thread(self._backend.sweep, assignment, called_off)
             if await self._answers(assignment):
                 mounts += await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)
-                trim = partial(disk_folders.trim, assignment.cache_dir, limit)
-                gone = await in_thread(trim, self._backend.mount_points, called_off)
-                if gone:
+            self._report(slot, mounts)
+
+        async def trim(called_off: CalledOff) -> None:
+            if await self._answers(assignment):
+                work = partial(disk_folders.trim, assignment.cache_dir, limit)
+                if gone := await in_thread(work, self._backend.mount_points, called_off):
                     over = f"its cache was over node.cache_max_size ({format_size(limit)})"
                     message = f"{over}; removed {shorten(', '.join(gone), 200)}"
                     self._events.add("daemon", message, slot=slot)
-            self._report(slot, mounts)
 
-        self._begin(lane_name(slot, assignment.lane), job)
+        self.release(slot, assignment.lane)
+        self._begin(lane_name(slot, assignment.lane), clear)
+        if assignment.cache_dir and not self._is_in_use(assignment.cache_dir):
+            self._begin(assignment.cache_dir, trim)
 
     def remove_cache(self, slot: str, assignment: Assignment) -> None:
-        """Of a slot that is gone, or whose cache has moved."""
+        """Removes the cache of a slot that is gone or has moved it, once no copy uses it."""
 
-        async def job(called_off: CalledOff) -> None:
+        async def remove(folder: str, called_off: CalledOff) -> None:
             if await self._answers(assignment):
-                await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)
-                mounts = await in_thread(disk_folders.remove, assignment.cache_dir, called_off)
-                self._report(slot, mounts)
+                self._report(slot, await in_thread(disk_folders.remove, folder, called_off))
 
-        self._begin(lane_name(slot, assignment.lane), job)
+        if not assignment.cache_dir:
+            return
+        if self._is_in_use(assignment.cache_dir):
+            self._unwanted.add(assignment.cache_dir)
+            return
+        self._unwanted.discard(assignment.cache_dir)
+        self._begin(lane_name(slot, assignment.lane), partial(remove, assignment.scratch_dir))
+        self._begin(assignment.cache_dir, partial(remove, assignment.cache_dir))
 
-    async def settle(self, lane: str) -> None:
-        """Give its removals a while. After that they go on behind its back."""
-        if removals := self._removals.get(lane):
+    async def settle(self, slot: str, assignment: Assignment) -> None:
+        """Waits a while for removals from a copy's folders. After that they go on unwatched."""
+        keys = lane_name(slot, assignment.lane), assignment.cache_dir
+        if removals := [task for key in keys for task in self._removals.get(key, ())]:
             await asyncio.wait(removals, timeout=_PATIENCE)
 
-    def _begin(self, lane: str, job: Callable[[CalledOff], Awaitable[None]]) -> None:
-        flag, removals = threading.Event(), self._removals.setdefault(lane, {})
+    def _is_in_use(self, cache_dir: str) -> bool:
+        return any(user.cache_dir == cache_dir for user in self._users.values())
+
+    def _begin(self, key: str, job: Callable[[CalledOff], Awaitable[None]]) -> None:
+        flag, removals = threading.Event(), self._removals.setdefault(key, {})
         task = self._tasks.spawn(lambda: job(flag.is_set))
         removals[task] = flag
         task.add_done_callback(removals.pop)

@@ -12,7 +12,7 @@ from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.folder_calls import FolderCalls, Hung
 from trtllmd.common.record import changed
 from trtllmd.groups.base import Backend, ContainerId, Group, GroupId, GroupSpec, Resources
-from trtllmd.logs.kept import keep
+from trtllmd.logs.kept import hand_over, keep, spare
 from trtllmd.logs.writer import log_parts
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.spec import LaunchSpec
@@ -41,18 +41,33 @@ class Launcher:
     ) -> None:
         self._backend, self._config, self._paths = backend, config, paths
         self._disk = disk
-        self._starting: dict[str, int] = {}  # two copies of a slot must not take one number
+        self._running: dict[str, set[int]] = {}  # by slot, the launches that run or are starting
+        self._last_ended: dict[str, int] = {}
         self._starts = asyncio.Semaphore(_STARTS_AT_ONCE)
         self._store, self._warnings, self._node_id = store, warnings, node_id
 
     async def start(self, blueprint: Blueprint, after: int) -> Launch:
         """`after` is the slot's last launch number. An OSError leaves nothing."""
-        blueprint = await self._disk.prepare(blueprint)
+        logs, running = self._paths.logs(blueprint.name), self._running_of(blueprint.name)
+        number = 0
+        try:
+            blueprint = await self._disk.prepare(blueprint)
+            number = max(after, await last_logged(logs, logs.path), *running) + 1
+            spared = set(running)
+            running.add(number)
+            # The one that has just ended would be rotated first, if failed copies came after it.
+            if (ended := self._last_ended.pop(blueprint.name, number)) < number - 1:
+                spared.add(ended)
+            with suppress(OSError):
+                await logs.call(partial(spare, logs.path, spared, number), _LOG_PATIENCE)
+            return await self._start(blueprint, number)
+        except BaseException:
+            running.discard(number)
+            self._disk.release(blueprint.name, blueprint.assignment.lane)
+            raise
+
+    async def _start(self, blueprint: Blueprint, number: int) -> Launch:
         name, settings, spec = blueprint.lane_name, blueprint.settings, blueprint.spec()
-        logs = self._paths.logs(blueprint.name)
-        logged = await last_logged(logs, logs.path)
-        number = max(after, logged, self._starting.get(blueprint.name, 0)) + 1
-        self._starting[blueprint.name] = number
         records = []
 
         async def remember(group: GroupId) -> bool:
@@ -75,7 +90,7 @@ class Launcher:
             env=spec.environment(os.environ),
             workdir=await _workdir(blueprint, spec),
             status_file=str(self._paths.status(name)),
-            log_dir=logs.path,
+            log_dir=self._paths.logs(blueprint.name).path,
             launch=number,
             log_max_size=self._config.node.log_max_size,
             log_keep=self._config.node.log_keep,
@@ -91,9 +106,6 @@ class Launcher:
         except BaseException:
             self._store.discard(self._paths.launch(name))
             raise
-        finally:
-            if self._starting.get(blueprint.name) == number:
-                del self._starting[blueprint.name]
         launch = self._launch(records[0], group, adopted=False)
         if lingering:
             launch.note_lingering_port()
@@ -126,6 +138,8 @@ class Launcher:
                     # stop_timeout begins again: with no daemon, its front went on sending requests.
                     record = changed(record, stop_began=max(record.stop_began, time.monotonic()))
                 adopted[name] = self._launch(record, group, adopted=True)
+                self._disk.hold(record.blueprint.name, record.blueprint.assignment)
+                self._running_of(record.blueprint.name).add(record.number)
             elif record:
                 self._store.discard(self._paths.launch(name))
         return adopted
@@ -135,12 +149,16 @@ class Launcher:
 
     async def tidy(self, launch: Launch, *, keep_log: bool) -> None:
         """Once the group is gone. `keep_log` saves its log from rotation."""
+        log, number, running = launch.log, launch.record.number, self._running_of(launch.name)
         self._disk.sweep(launch.name, launch.assignment)
         if keep_log:
             with suppress(OSError):
-                keeping = partial(keep, launch.log.path, launch.record.number)
-                await launch.log.call(keeping, _LOG_PATIENCE)
-        await self._disk.settle(launch.lane_name)
+                await log.call(partial(keep, log.path, number), _LOG_PATIENCE)
+        running.discard(number)
+        self._last_ended[launch.name] = number
+        with suppress(OSError):
+            await log.call(partial(hand_over, log.path, number, set(running)), _LOG_PATIENCE)
+        await self._disk.settle(launch.name, launch.assignment)
         launch.group.release()
 
     def forget(self, launch: Launch) -> None:
@@ -151,6 +169,9 @@ class Launcher:
         log = self._paths.logs(record.blueprint.name)
         path = self._paths.launch(record.blueprint.lane_name)
         return Launch(record, group, log, self._store, path, adopted=adopted)
+
+    def _running_of(self, slot: str) -> set[int]:
+        return self._running.setdefault(slot, set())
 
     def _label(self, slot: str) -> str:
         return f"{self._node_id}/{slot}"

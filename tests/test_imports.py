@@ -28,6 +28,7 @@ LAYERS = (
     "doctor",
     "state",
     "slot",
+    "decide",
     "node",
     "api",
     "ctl",

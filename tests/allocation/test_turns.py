@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.examples import examples
-from trtllmd.allocation.turns import Tenant, take_turns
+from trtllmd.allocation.turns import Contender, take_turns
 
 LOAD, DRAIN, MIN_AWAKE, IDLE = 5, 2, 4, 30
 
 
 def awake(name, gpu, **more):
-    return Tenant(name, 1, frozenset([gpu]), (gpu,), is_awake=True, **{"stays_until": 0} | more)
+    return Contender(name, 1, frozenset([gpu]), (gpu,), is_awake=True, **{"stays_until": 0} | more)
 
 
 def test_a_free_gpu_comes_first_then_the_longest_idle_then_the_longest_awake():
@@ -24,7 +24,7 @@ def test_a_free_gpu_comes_first_then_the_longest_idle_then_the_longest_awake():
         awake("idle", "3", idle_since=90),
         awake("idler", "4", idle_since=80),
     ]
-    asker = Tenant("a", 1, home=("1",), asked_since=99)
+    asker = Contender("a", 1, home=("1",), asked_since=99)
     assert take_turns([*others, asker], "012345", 100).wake == {"a": ("5",)}
     for count, victim in ((5, ["idler"]), (4, ["idle"]), (3, ["older"]), (1, [])):
         turns = take_turns([*others[:count], asker], "01234"[:count], 100)
@@ -32,13 +32,13 @@ def test_a_free_gpu_comes_first_then_the_longest_idle_then_the_longest_awake():
 
 
 def test_a_checkpoint_is_worth_an_idle_slot_but_not_a_busy_one():
-    kept = Tenant("a", 1, home=("0",), has_checkpoint=True, asked_since=0)
+    kept = Contender("a", 1, home=("0",), has_checkpoint=True, asked_since=0)
     assert list(take_turns([kept, awake("b", "0", idle_since=0)], "01", 1).sleep) == ["b"]
     assert take_turns([kept, awake("b", "0")], "01", 1).wake == {"a": ("1",)}
 
 
 def test_a_further_replica_displaces_no_one():
-    extra = Tenant("a-2", 1, asked_since=0, is_extra=True)
+    extra = Contender("a-2", 1, asked_since=0, is_extra=True)
     turns = take_turns([extra, awake("b", "0", idle_since=0)], "0", 1)
     assert (turns.sleep, turns.wake, turns.waits) == ({}, {}, {})
 
@@ -57,9 +57,9 @@ class Model:
     asked_since: float | None = None
     last_request: float = 0
 
-    def tenant(self, now):
+    def contender(self, now):
         is_awake = bool(self.holds) and self.gone_at is None
-        return Tenant(
+        return Contender(
             self.name,
             self.need,
             self.holds,
@@ -101,7 +101,7 @@ def test_no_gpu_is_held_twice_and_no_request_waits_for_more_than_a_round(node):
             if model.ready_at <= now and model.gone_at is None:
                 model.asked_since = None
             assert model.asked_since is None or now - model.asked_since <= a_round
-        turns = take_turns([model.tenant(now) for model in models], pool, now)
+        turns = take_turns([model.contender(now) for model in models], pool, now)
         for name in turns.sleep:
             assert now >= by_name[name].ready_at + MIN_AWAKE
             by_name[name].gone_at = now + DRAIN

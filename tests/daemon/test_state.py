@@ -14,7 +14,6 @@ from tests.support import server
 from tests.support.exclusive import guarded, overlaps
 from trtllmd.common.errors import ConfigError
 from trtllmd.daemon.startup import check_takeover
-from trtllmd.state import files as store
 from trtllmd.state import records
 from trtllmd.state.eventlog import read_events
 from trtllmd.state.paths import Paths
@@ -22,28 +21,6 @@ from trtllmd.state.paths import Paths
 # Written by format 1, in the middle of a rollout. Never edit these: add a folder for a new format.
 FORMAT_1 = Path(__file__).parents[1] / "data" / "state-1"
 NEWER = json.dumps({"format": records.FORMAT + 1}) + "\n"
-KINDS = {
-    "state/node.json": records.NodeState,
-    "state/slots/web-1.json": records.History,
-    "run/launches/in-force.json": records.InForce,
-    "run/launches/web-1.launch.json": records.LaunchRecord,
-    "run/launches/triton.launch.json": records.LaunchRecord,
-}
-
-
-def holds(new, old):
-    """Whether all of `old` is in `new`, which may have gained fields."""
-    if isinstance(old, dict):
-        return all(key in new and holds(new[key], value) for key, value in old.items())
-    if isinstance(old, list):
-        return len(new) == len(old) and all(map(holds, new, old))
-    return new == old
-
-
-@pytest.mark.parametrize("file", KINDS)
-def test_format_1_opens_whole(file):
-    record = store.load(FORMAT_1 / file, KINDS[file])
-    assert holds(record.model_dump(mode="json"), json.loads((FORMAT_1 / file).read_text()))
 
 
 def test_a_daemon_starts_on_the_state_of_format_1(node):

@@ -4,36 +4,12 @@ import asyncio
 
 import pytest
 
+from tests.support.scenes import behind, ever_behind, numbers, run, web
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.diagnose import failures
 from trtllmd.node.errors import NotFound, Refused
 from trtllmd.slot.health import processes
-
-PROBED = {"inference": {"path": "/infer"}}
-
-
-def web(*flags, **settings):
-    usual = {"front": 9000, "health": PROBED}
-    return {"web": slot("--load=30", "--stop=2", *flags, **usual | settings)}
-
-
-def run(sim, slots, **node):
-    sim.run(slots, **node)
-    sim.sleep(5)
-    sim.proxy.tables[:] = sim.proxy.tables[-1:]
-
-
-def behind(sim, table=None):
-    """The versions that the front sends requests to."""
-    groups = {f"{g.spec.resources.slot}.{g.spec.launch}": g for g in sim.backend.groups}
-    return sorted(groups[s.name].flags["v"] for s in (table or sim.proxy.routes)["web"].servers)
-
-
-def ever_behind(sim):
-    sim.sleep(5)
-    tables = [behind(sim, table) for _, table in sim.proxy.tables]
-    return [now for before, now in zip([None, *tables], tables, strict=False) if now != before]
 
 
 def test_a_node_with_no_front_runs_no_proxy(sim):
@@ -181,7 +157,7 @@ def test_with_no_room_requests_are_held_and_the_weights_read_first(sim, settings
     (sim.folder / "link").symlink_to("weights")
     run(sim, web("--v=1", **settings))
     sim.write(web("--v=2", "--model=link", **settings))
-    effect = sim.wait(sim.node.commands.reload(0, dry_run=True)).effects["web"]
+    effect = sim.wait(sim.node.reloader.reload(0, dry_run=True)).effects["web"]
     assert f"in place, as {why}; requests wait at the front for up to 5m" in effect
     assert sim.reload().error is None and ever_behind(sim) == [["1"], [], ["2"]]
     assert all(table["web"].holds for _, table in sim.proxy.tables)
@@ -223,19 +199,9 @@ def test_a_drained_gpu_is_left_only_once_the_new_server_answers(sim):
 @pytest.mark.parametrize("front", [9000, None])
 def test_a_forced_rollout_is_a_rolling_restart(sim, front):
     run(sim, web("--v=1", replicas=2, front=front))
-    assert sim.wait(sim.node.commands.reload(0, only="web", force=True)).error is None
+    assert sim.wait(sim.node.reloader.reload(0, only="web", force=True)).error is None
     assert [len(sim.groups(name)) for name in sim.states()] == [2, 2]
     assert not front or min(map(len, ever_behind(sim))) == 2
-
-
-def test_a_stop_during_a_change_stops_both_copies(sim):
-    run(sim, web("--v=1"))
-    reload = sim.begin_reload(web("--v=2"))
-    sim.sleep(10)
-    sim.act("stop", "web")
-    assert sim.wait(reload).error is None and sim.backend.servers() == []
-    sim.act("start", "web")
-    assert sim.group("web").flags["v"] == "2"
 
 
 def test_the_old_copy_may_crash_meanwhile(sim):
@@ -254,10 +220,11 @@ def test_the_old_copy_may_crash_meanwhile(sim):
 def test_a_daemon_that_dies_at_any_instant_finishes_the_change(sim, moment, flaw):
     run(sim, web("--v=1", replicas=2), virtual_gpus=3)
     sim.begin_reload(web("--v=2", *flaw, replicas=2))
-    sim.until(lambda: sim.node.plan.journal)
+    sim.until(lambda: sim.node.plan.goals)
+    sim.wait(sim.node.flush())
     sim.sleep(moment)
     sim.respawn(after=1)
-    sim.until(lambda: not sim.node.plan.journal)
+    sim.until(lambda: not sim.node.plan.goals)
     assert min(map(len, ever_behind(sim))) == 2 and len(sim.backend.servers()) == 2
     assert behind(sim) == ["1" if flaw else "2"] * 2
 
@@ -279,11 +246,6 @@ def test_a_slot_whose_only_group_is_a_retired_copy_keeps_its_own_orders(sim, ver
     assert (sim.state("web"), behind(sim)) == (
         ("stopped", []) if verbs == ("stop",) else ("ready", ["1"])
     )
-
-
-def numbers(sim):
-    sim.sleep(5)
-    return [(one.number, one.how, one.keys) for one in sim.node.versions.of("web")]
 
 
 def test_the_last_five_versions_that_served_are_kept(sim):

@@ -81,19 +81,17 @@ def test_a_dead_mount_is_reported_and_holds_up_no_other_slot(sim, monkeypatch):
 def test_the_gate_decides_and_changes_nothing(sim):
     sim.run({"a": slot(), "b": slot(autostart=False)})
     node = sim.node
-    a, b = (node.slots[name].instance for name in "ab")
+    a, b = (node.slots[name].active for name in "ab")
 
-    def decide(instance):
-        before = instance.blueprint, instance.lifecycle, dict(node.plan.blueprints)
-        decision = node.gate.decide(instance, sim.wait(node.gate.inspect(instance)))
-        assert before == (instance.blueprint, instance.lifecycle, node.plan.blueprints)
+    def decide(copy):
+        before = copy.blueprint, copy.lifecycle, dict(node.plan.blueprints)
+        decision = node.gate.rule(copy, sim.wait(node.gate.inspect(copy)))
+        assert before == (copy.blueprint, copy.lifecycle, node.plan.blueprints)
         return decision
 
-    assert isinstance(node.gate.decide(b, None), Inspect)
+    assert isinstance(node.gate.rule(b, None), Inspect)
     assert isinstance(decide(b), Go)
     assert decide(a) == Blocked("a has not yet released GPU 0", WaitsFor.HOST)
     sim.cordon(1)
     moved = decide(b)
     assert isinstance(moved, Move) and moved.blueprint.assignment.visible_devices == "2"
-    with node.plan.frozen():
-        assert decide(b) == Blocked("a reload is being planned")

@@ -7,7 +7,7 @@ import pytest
 from tests.support.simulation import slot
 from tests.support.virtual_time import use_threads
 from trtllmd.common.errors import ConfigError
-from trtllmd.node import proposal
+from trtllmd.node.changes import drafts
 from trtllmd.node.errors import Refused
 
 
@@ -76,11 +76,10 @@ def test_a_reload_gives_up_on_a_dead_mount(sim, monkeypatch):
     sim.run({"a": slot()})
     mount = threading.Event()
     use_threads(monkeypatch)
-    monkeypatch.setattr(proposal, "load_config", lambda _: sim.loop.hang_until(mount))
+    monkeypatch.setattr(drafts, "load_config", lambda _: sim.loop.hang_until(mount))
     try:
         for _ in range(2):
             with pytest.raises(Refused, match="is a mount hung"):
                 sim.reload()
     finally:
         mount.set()
-    assert not sim.node.plan.is_frozen

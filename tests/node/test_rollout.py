@@ -67,7 +67,7 @@ def test_the_next_daemon_finishes_a_rollout_from_any_moment(sim, moment, flags, 
     sim.sleep(moment)
     sim.respawn()
     ready = watch_ready(sim)
-    sim.until(lambda: sim.node.plan.journal is None)
+    sim.until(lambda: sim.node.plan.goals == {})
     sim.until_ready()
     assert versions(sim) == [version] * 3
     assert min(ready, default=2) >= 2

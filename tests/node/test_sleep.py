@@ -2,74 +2,20 @@
 
 import pytest
 
+from tests.support.scenes import begin, by_hand, on_demand, served
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
-from trtllmd.gpu import checkpoint
 from trtllmd.node.errors import Refused
-from trtllmd.node.sleep.checkpoints import Checkpoints
 
 GIB = 2**30
-PORTS = {name: 9000 + at for at, name in enumerate("abcd")}
-
-
-def guests(names, *flags, sleep="stop", **settings):
-    usual = {"health": {"inference": {"path": "/infer"}}}
-    usual["on_demand"] = {"idle": "40s", "min_awake": "10s", "sleep": sleep}
-    return {n: slot("--load=3", *flags, front=PORTS[n], **usual | settings) for n in names}
-
-
-def begin(sim, slots, gpus):
-    sim.patience = 100
-    sim.start(slots, virtual_gpus=gpus)
-    sim.sleep(1)
-
-
-def served(sim, name):
-    """Send a request. Returns how long it waited."""
-    sim.proxy.request(name)
-    return sim.until(lambda: sim.proxy.routes[name].servers)
 
 
 def awake(sim):
     return "".join(name for name, state in sim.states().items() if state != "sleeping")
 
 
-def by_hand(sim, name, is_awake):
-    slots = sim.node.slots.find([name])
-    return sim.wait(sim.node.sleep_commands.act(slots, 0, awake=is_awake, wait=True))[0]
-
-
-@pytest.fixture
-def driver(sim, monkeypatch):
-    """Each server has 30 GiB on its GPU. `fails` names the calls that do."""
-    fails = set()
-
-    def move(verb, pids):
-        if verb in fails:
-            raise checkpoint.CheckpointError(f"no {verb}")
-        [group] = (group for group in sim.backend.groups if group.child.pid in pids)
-        gpus = group.spec.resources.assignment
-        for other in sim.backend.servers():
-            is_there = other is not group and not other.is_suspended
-            assert not (is_there and gpus.clash(other.spec.resources.assignment))
-        group.is_suspended = verb == "take"
-        return list(pids)
-
-    async def size(*_):
-        return 30 * GIB
-
-    def free():
-        return (90 - 30 * sum(group.is_suspended for group in sim.backend.servers())) * GIB
-
-    monkeypatch.setattr(checkpoint, "take", lambda pids, _: move("take", pids))
-    monkeypatch.setattr(checkpoint, "restore", lambda pids, _: move("restore", pids))
-    monkeypatch.setattr(Checkpoints, "_size_on_gpu", size)
-    sim.backend.free_memory = free
-    return fails
-
-
 def test_it_holds_nothing_until_it_is_asked_and_sleeps_when_clients_stop(sim):
-    begin(sim, guests("a"), 1)
+    begin(sim, on_demand("a"), 1)
     assert (sim.state("a"), sim.gpus("a"), sim.backend.groups) == ("sleeping", [], [])
     assert sim.wait(sim.node.commands.wait(list(sim.node.slots), None))[0].ok
     assert 3 <= served(sim, "a") < 4.5
@@ -83,10 +29,10 @@ def test_it_holds_nothing_until_it_is_asked_and_sleeps_when_clients_stop(sim):
 @pytest.mark.parametrize(
     ("slots", "error"),
     [
-        (guests("a", gpus=3) | {"on": slot(gpus=2)}, "needs 3 GPUs and there are only 2 left"),
-        (guests("a", gpus=[0]) | {"on": slot(gpus=[0])}, "GPU 0 already belongs to on"),
-        (guests("a", gpus=2, sleep="checkpoint"), "can't checkpoint a slot with 2 GPUs"),
-        (guests("a", share_gpus=True), "take turns"),
+        (on_demand("a", gpus=3) | {"on": slot(gpus=2)}, "needs 3 GPUs and there are only 2 left"),
+        (on_demand("a", gpus=[0]) | {"on": slot(gpus=[0])}, "GPU 0 already belongs to on"),
+        (on_demand("a", gpus=2, sleep="checkpoint"), "can't checkpoint a slot with 2 GPUs"),
+        (on_demand("a", share_gpus=True), "take turns"),
         ({"a": slot(on_demand=True)}, "only a slot that has a front"),
     ],
 )
@@ -96,12 +42,12 @@ def test_what_could_never_wake_is_refused(sim, slots, error):
 
 
 def test_a_count_leaves_the_gpus_that_on_demand_slots_name(sim):
-    begin(sim, guests("ab", gpus=[0]) | {"on": slot()}, 2)
+    begin(sim, on_demand("ab", gpus=[0]) | {"on": slot()}, 2)
     assert sim.gpus("on") == [1]
 
 
 def test_the_longest_idle_makes_room_and_never_an_always_on_slot(sim):
-    begin(sim, guests("abc") | {"on": slot()}, 3)
+    begin(sim, on_demand("abc") | {"on": slot()}, 3)
     for name in "aba":
         served(sim, name)
         sim.sleep(11)
@@ -112,7 +58,7 @@ def test_the_longest_idle_makes_room_and_never_an_always_on_slot(sim):
 
 
 def test_busy_slots_take_turns_and_no_request_is_cut(sim):
-    begin(sim, guests("ab", stop_timeout="2s"), 1)
+    begin(sim, on_demand("ab", stop_timeout="2s"), 1)
     served(sim, "a")
     sim.proxy.in_flight["a.1"] = 1
     sim.proxy.request("b")
@@ -128,7 +74,7 @@ def test_busy_slots_take_turns_and_no_request_is_cut(sim):
 
 
 def test_a_slot_whose_rival_has_given_up_serves_on(sim):
-    begin(sim, guests("ab"), 1)
+    begin(sim, on_demand("ab"), 1)
     served(sim, "a")
     sim.proxy.in_flight["a.1"] = 1
     sim.proxy.request("b")
@@ -138,7 +84,7 @@ def test_a_slot_whose_rival_has_given_up_serves_on(sim):
 
 
 def test_by_hand_and_with_the_other_commands(sim):
-    begin(sim, guests("ab") | {"on": slot()}, 2)
+    begin(sim, on_demand("ab") | {"on": slot()}, 2)
     assert (by_hand(sim, "a", True).state, by_hand(sim, "b", True).state) == ("ready", "ready")
     assert (by_hand(sim, "b", False).state, awake(sim)) == ("sleeping", "on")
     with pytest.raises(Refused, match="not on demand"):
@@ -152,7 +98,7 @@ def test_by_hand_and_with_the_other_commands(sim):
 def test_a_slot_that_fails_gives_its_gpu_back(sim):
     begin(
         sim,
-        guests("a", "--exit=1", restart={"max_failures": 2, "retry_after": 20}) | guests("b"),
+        on_demand("a", "--exit=1", restart={"max_failures": 2, "retry_after": 20}) | on_demand("b"),
         1,
     )
     sim.proxy.request("a")
@@ -162,30 +108,30 @@ def test_a_slot_that_fails_gives_its_gpu_back(sim):
 
 
 def test_a_reload_turns_it_on_and_off_and_spares_one_that_is_awake(sim):
-    begin(sim, guests("a", on_demand=None), 2)
+    begin(sim, on_demand("a", on_demand=None), 2)
     sim.until_ready()
-    assert sim.reload(guests("a") | {"on": slot()}).error is None
+    assert sim.reload(on_demand("a") | {"on": slot()}).error is None
     assert (len(sim.groups("a")), sim.gpus("on")) == (1, [1])
     sim.until_state("a", "sleeping")
-    sim.reload(guests("a", "--v=2") | {"on": slot()})
+    sim.reload(on_demand("a", "--v=2") | {"on": slot()})
     assert (sim.state("a"), len(sim.groups("a"))) == ("sleeping", 1)
-    sim.reload(guests("a", "--v=2", on_demand=False) | {"on": slot()})
+    sim.reload(on_demand("a", "--v=2", on_demand=False) | {"on": slot()})
     sim.until_state("a", "ready")
     assert sim.group("a").flags["v"] == "2"
 
 
 def test_a_rollout_of_one_that_is_awake_uses_a_sleepers_gpu(sim):
-    begin(sim, guests("abc"), 2)
+    begin(sim, on_demand("abc"), 2)
     served(sim, "a")
     served(sim, "b")
     by_hand(sim, "b", False)
     sim.proxy.tables[:] = sim.proxy.tables[-1:]
-    assert sim.reload(guests("abc", "--v=2")).error is None
+    assert sim.reload(on_demand("abc", "--v=2")).error is None
     assert all(table["a"].servers for _, table in sim.proxy.tables) and awake(sim) == "a"
 
 
 def test_a_drained_gpu_sends_a_slot_to_take_its_turn_elsewhere(sim):
-    begin(sim, guests("ab"), 2)
+    begin(sim, on_demand("ab"), 2)
     served(sim, "a")
     served(sim, "b")
     [gpu] = sim.gpus("a")
@@ -195,7 +141,7 @@ def test_a_drained_gpu_sends_a_slot_to_take_its_turn_elsewhere(sim):
 
 
 def test_replicas_wake_together_only_where_gpus_are_free(sim):
-    begin(sim, guests("a", replicas=3) | guests("b"), 3)
+    begin(sim, on_demand("a", replicas=3) | on_demand("b"), 3)
     served(sim, "b")
     served(sim, "a")
     sim.sleep(15)
@@ -203,7 +149,7 @@ def test_replicas_wake_together_only_where_gpus_are_free(sim):
 
 
 def test_checkpoints_take_turns_with_the_same_processes(sim, driver):
-    begin(sim, guests("ab", sleep="checkpoint"), 1)
+    begin(sim, on_demand("ab", sleep="checkpoint"), 1)
     waits = []
     for name in "abab":
         waits.append(served(sim, name))
@@ -217,7 +163,7 @@ def test_checkpoints_take_turns_with_the_same_processes(sim, driver):
 
 @pytest.mark.parametrize("fault", ["take", "restore", "probe", "killed"])
 def test_a_checkpoint_that_fails_costs_a_cold_start_and_is_told_once(sim, driver, fault):
-    begin(sim, guests("a", sleep="checkpoint"), 1)
+    begin(sim, on_demand("a", sleep="checkpoint"), 1)
     driver.add(fault)
     for _ in range(3):
         assert served(sim, "a") < 8
@@ -231,7 +177,9 @@ def test_a_checkpoint_that_fails_costs_a_cold_start_and_is_told_once(sim, driver
 
 def test_the_oldest_sleeper_goes_before_the_host_runs_short(sim, driver):
     begin(
-        sim, guests("abc", sleep="checkpoint") | guests("d", sleep="checkpoint", memory_max="8G"), 4
+        sim,
+        on_demand("abc", sleep="checkpoint") | on_demand("d", sleep="checkpoint", memory_max="8G"),
+        4,
     )
     for name in "dabc":
         served(sim, name)
@@ -249,10 +197,10 @@ def test_the_oldest_sleeper_goes_before_the_host_runs_short(sim, driver):
     + [("checkpoint", phase) for phase in ("SUSPENDING", "SUSPENDED", "WAKING")],
 )
 def test_a_daemon_may_die_at_any_step(sim, driver, sleep, phase):
-    begin(sim, guests("ab", "--stop=1", sleep=sleep), 1)
+    begin(sim, on_demand("ab", "--stop=1", sleep=sleep), 1)
     deaths = []
 
-    def watch():
+    def watch(_):
         if not deaths and any(one.phase.name == phase for one in sim.node.slots):
             deaths.append(sim.loop.call_soon(sim.loop.stop))
 

@@ -84,7 +84,7 @@ def test_a_stop_during_a_slow_start_leaves_nothing(sim):
     sim.sleep(1)
     sim.act("stop", "a")
     sim.sleep(10)
-    assert (sim.groups("a"), sim.node.slots["a"].instance.held) == ([], None)
+    assert (sim.groups("a"), sim.node.slots["a"].active.held) == ([], None)
 
 
 @pytest.mark.parametrize("moment", [1, 40], ids=["loading", "ready"])

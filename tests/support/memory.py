@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import signal
 import time
 from collections import Counter
@@ -241,7 +242,9 @@ class MemoryProxy:
         self.pid = None
         self.tables = []  # (time, routes by name)
         self.in_flight = {}  # by server
+        self.silent = {}  # by server: since when, and how many of those in flight
         self.deaf_until = 0
+        self._route_of = {}  # by server, also once the route is gone
         self.waiting, self.requests = {}, Counter()  # by route
 
     @property
@@ -257,22 +260,43 @@ class MemoryProxy:
 
     async def serve(self, routes):
         self._hear()
-        self.pid = 1
+        self.pid = 1 if routes else self.pid
+        self._route_of |= {server.name: route.name for route in routes for server in route.servers}
         self.tables.append((time.monotonic(), {route.name: route for route in routes}))
 
     async def counts(self):
         self._hear()
-        return {name: self._counts(name) for name in self.routes}
+        busy = {
+            self._route_of.get(one, one.partition(".")[0]) for one, n in self.in_flight.items() if n
+        }
+        return {name: self._counts(name) for name in {*self.routes, *busy}} if self.pid else {}
+
+    async def close_silent(self, server, seconds):
+        self._hear()
+        since, count = self.silent.get(server, (math.inf, 0))
+        if time.monotonic() - since < seconds:
+            return 0
+        del self.silent[server]
+        self.in_flight[server] -= count
+        return count
+
+    def stall(self, server):
+        """A client's request gets to this server, and then moves no byte."""
+        self.silent[server] = time.monotonic(), 1
+        self.in_flight[server] = self.in_flight.get(server, 0) + 1
 
     async def may_have_waiting(self):
         return any(self.waiting.values())
 
     def _counts(self, name):
         """Those that wait are answered as soon as there is a server."""
-        if self.routes[name].servers or not self.routes[name].holds:
+        route = self.routes.get(name)
+        if route is None or route.servers or not route.holds:
             self.waiting.pop(name, None)
-        own = {server.name: 0 for server in self.routes[name].servers}
-        own |= {one: n for one, n in self.in_flight.items() if n and one.startswith(name)}
+        own = {server.name: 0 for server in (route.servers if route else ())}
+        for server, count in self.in_flight.items():
+            if count and self._route_of.get(server, server.partition(".")[0]) == name:
+                own[server] = count
         return Counts(self.waiting.get(name, 0), own, self.requests[name])
 
     def request(self, name):

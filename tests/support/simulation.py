@@ -43,7 +43,8 @@ class Simulation:
         self.node = None
         self.errors = []
         self.patience = _PATIENCE
-        self._clients = []  # one whose daemon has died waits for ever
+        self.disk_seconds = 0  # how long each write of the daemon's state takes
+        self._clients = []
 
     # The daemon
 
@@ -63,10 +64,32 @@ class Simulation:
         self.until_ready()
 
     def respawn(self, after=0):
-        """The daemon dies, and `after` seconds later another takes over."""
-        self.wait(self.node.close())
+        """The daemon is killed, and `after` seconds later another takes over."""
+        self.wait(self._die())
         self.sleep(after)
         self._begin(str(self.settings["runtime_dir"]))
+
+    async def _die(self):
+        """What it has not written by now is lost."""
+
+        async def no_flush():
+            pass
+
+        while self._clients:
+            self._clients.pop().cancel()
+        self.node.flush = no_flush
+        for store in (self.node.running, self.node.lasting):
+            store.folder.call = lambda *_: asyncio.Future()
+        await self.node.close()
+
+    def _slow_down(self, store):
+        call = store.folder.call
+
+        async def slow_call(*arguments):
+            await asyncio.sleep(self.disk_seconds)
+            return await call(*arguments)
+
+        store.folder.call = slow_call
 
     def _begin(self, resume_in):
         async def begin():
@@ -74,6 +97,8 @@ class Simulation:
             self.node = Node(
                 start.in_force, start.found, str(self.path), self.backend, prober, self.proxy
             )
+            for store in (self.node.running, self.node.lasting) if self.disk_seconds else ():
+                self._slow_down(store)
             self.node.begin(start.config)
 
         self.wait(begin())
@@ -100,13 +125,20 @@ class Simulation:
 
     def begin_reload(self, slots=None, only=None, **node):
         self.write(slots, **node)
-        return self._client(self.node.commands.reload(0, only=only, wait=True))
+        return self._client(self.node.reloader.reload(0, only=only, wait=True))
 
     def rollback(self, name, to=None):
         return self.wait(self.begin_rollback(name, to))
 
     def begin_rollback(self, name, to=None):
-        return self._client(self.node.commands.rollback(name, to, 0))
+        return self._client(self.node.reloader.rollback(name, to, 0))
+
+    def begin_abort(self, name):
+        return self._client(self.node.reloader.abort(name, 0))
+
+    def dry_run(self, slots):
+        self.write(slots)
+        return self.wait(self.node.reloader.reload(0, dry_run=True))
 
     def _client(self, command):
         self._clients.append(self.loop.create_task(command))

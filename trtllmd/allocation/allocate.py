@@ -39,6 +39,7 @@ def allocate(
     relocate: Collection[str],
     visible: str | None,
     reserved_ports: Mapping[int, str] = {},
+    avoided: Sequence[frozenset[str]] = (),
 ) -> Allocation:
     """`relocate` names the slots that may leave a bad card.
 
@@ -51,7 +52,7 @@ def allocate(
     if blind:
         placements = {r.name: _without_driver(r, pool, previous.get(r.name)) for r in ordered}
     else:
-        placements = place_gpus(ordered, pool, previous, relocate)
+        placements = place_gpus(ordered, pool, previous, relocate, avoided)
     ports, problems = place_ports(ordered, node, previous, reserved_ports)
     if not blind:
         problems += _unknown_reservations(node, pool)

@@ -1,6 +1,6 @@
 """What the plan gives to a slot."""
 
-from trtllmd.common.record import Record
+from trtllmd.common.record import Record, changed
 
 
 class AssignedGpu(Record):
@@ -34,7 +34,14 @@ class Assignment(Record):
     # What the GPUs were given under, so that the next plan can tell an edit from a renumbering.
     requested: int | tuple[int | str, ...] | None = None
     pool_rule: str = ""
-    lane: int = 0  # 0 or 1: two live copies of a slot have names of their own
+    lane: int = 0  # Each live copy of a slot has a lane, and so names of its own.
+
+    @property
+    def gpu_ids(self) -> frozenset[str]:
+        return frozenset(gpu.uuid for gpu in self.gpus)
+
+    def without_gpus(self) -> "Assignment":
+        return changed(self, gpus=())
 
     def all_ports(self) -> set[int]:
         return {

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
-from trtllmd.allocation.ledger import Ledger
+from trtllmd.allocation.draft import Draft
 from trtllmd.allocation.pool import Pool, label, no_answer
 from trtllmd.allocation.request import Request
 from trtllmd.common.errors import Severity
@@ -28,30 +28,38 @@ def place_gpus(
     pool: Pool,
     previous: Mapping[str, Assignment],
     relocate: Collection[str],
+    avoided: Sequence[frozenset[str]] = (),
 ) -> dict[str, Placement]:
-    """Of two equal claims, the one that comes first in `requests` wins."""
+    """Of two equal requests, the one that comes first wins.
+
+    `avoided` names GPUs that no count is met from if it can be helped, the largest set first.
+    """
     always = [request for request in requests if not request.on_demand]
-    guests = [request for request in requests if request.on_demand]
+    on_demand = [request for request in requests if request.on_demand]
     # If it can be helped, an always-on slot takes no GPU that an on-demand one names or is on.
-    theirs = {gpu for one in guests if one.name in previous for gpu in previous[one.name].gpus}
-    named = (name for one in guests if isinstance(one.gpus, tuple) for name in one.gpus)
+    theirs = {gpu for one in on_demand if one.name in previous for gpu in previous[one.name].gpus}
+    named = (name for one in on_demand if isinstance(one.gpus, tuple) for name in one.gpus)
     pinned = frozenset(filter(None, map(pool.find, named)))
     tries = []
-    for spared in dict.fromkeys((pinned | theirs, pinned, frozenset())):
+    tiers = [frozenset(filter(None, map(pool.find, one))) for one in (*avoided, ())]
+    preferred = [pinned | theirs | tiers[0], *(pinned | tier for tier in tiers), *tiers[-2:]]
+    for spared in dict.fromkeys(preferred):
         placer = _Placer(pool, previous)
         placed = placer.place(always, set(relocate), spared)
         tries.append((sum(bool(one.unplaced) for one in placed.values()), placer, placed))
         if not tries[-1][0]:
             break
     _, placer, placed = min(tries, key=lambda one: one[0])
-    return placed | {guest.name: placer.place_guest(guest, set(relocate)) for guest in guests}
+    return placed | {
+        request.name: placer.place_on_demand(request, set(relocate)) for request in on_demand
+    }
 
 
 class _Placer:
     def __init__(self, pool: Pool, previous: Mapping[str, Assignment]) -> None:
         self._pool = pool
         self._previous = previous
-        self._ledger = Ledger(pool)
+        self._draft = Draft(pool)
         self._held: dict[str, Gpus] = {}
         # Cards that have not even given a UUID, and the slots that are short of one of them.
         self._mute: dict[int | str, str] = {
@@ -62,8 +70,8 @@ class _Placer:
         self._short: dict[str, str] = {}
         self._errors: dict[str, str] = {}
 
-    def place_guest(self, request: Request, relocate: set[str]) -> Placement:
-        """In what the slots so far have left. It keeps no other guest out."""
+    def place_on_demand(self, request: Request, relocate: set[str]) -> Placement:
+        """In what the slots so far have left. It keeps no other on-demand slot out."""
         if displaced := self._displaced(request):
             return displaced
         placement = self.place([request], relocate)[request.name]
@@ -91,24 +99,26 @@ class _Placer:
             before = self._previous.get(request.name)
             if before and not any(map(self._pool.trouble, before.gpus)):
                 self._keep(request)
-        keeper = Request("the on-demand slots")
+        placeholder = Request("the on-demand slots")
         unheld = (gpu for gpu in map(self._pool.refresh, spared) if gpu.uuid in self._pool.cards)
-        self._hold(keeper, tuple({g for g in unheld if not self._ledger.obstacle(keeper, g)}))
+        self._hold(
+            placeholder, tuple({g for g in unheld if not self._draft.obstacle(placeholder, g)})
+        )
         for request in self._unsettled(counts):
             self._count(request)
         for request in counts:
             if request.name in relocate and self._trouble(request):
                 self._move(request)
-        self._hold(keeper, ())
-        free = _listed(self._ledger.free)
+        self._hold(placeholder, ())
+        free = _listed(self._draft.free)
         return {request.name: self._outcome(request, free) for request in requests}
 
-    def _displaced(self, guest: Request) -> Placement | None:
-        """A bad card can send a slot to the guest's pins. That refuses no reload, and no boot."""
-        if isinstance(guest.gpus, int) or not self._same_gpus(guest):
+    def _displaced(self, request: Request) -> Placement | None:
+        """A bad card can send another slot to this one's pins. That refuses no reload or boot."""
+        if isinstance(request.gpus, int) or not self._same_gpus(request):
             return None
-        gpus = tuple(map(self._pool.refresh, self._previous[guest.name].gpus))
-        taken = [(gpu, holder) for gpu in gpus if (holder := self._ledger.obstacle(guest, gpu))]
+        gpus = tuple(map(self._pool.refresh, self._previous[request.name].gpus))
+        taken = [(gpu, holder) for gpu in gpus if (holder := self._draft.obstacle(request, gpu))]
         if not taken or not all(
             isinstance(holder.gpus, int)
             and self._same_gpus(holder)
@@ -128,8 +138,8 @@ class _Placer:
         return before is not None and before.requested == request.gpus
 
     def _hold(self, request: Request, gpus: Gpus) -> None:
-        self._ledger.release(request, self._held.get(request.name, ()))
-        self._ledger.take(request, gpus)
+        self._draft.release(request, self._held.get(request.name, ()))
+        self._draft.take(request, gpus)
         self._held[request.name] = gpus
 
     def _keep(self, request: Request) -> None:
@@ -143,7 +153,7 @@ class _Placer:
             self._pool.is_gone_for_good(gpu)
             or (new_rule and self._pool.withheld(gpu))
             or (gpu.parent and (isinstance(request.gpus, int) or request.ranks > 1))
-            or self._ledger.obstacle(request, gpu)
+            or self._draft.obstacle(request, gpu)
             for gpu in gpus
         ):
             self._hold(request, gpus)
@@ -196,17 +206,17 @@ class _Placer:
         if gpu.parent and (request.gpu_count > 1 or request.ranks > 1):
             # NCCL does not work between MIG instances.
             return "a slot on MIG has one instance and one rank. Use whole GPUs for more."
-        if holder := self._ledger.obstacle(request, gpu):
+        if holder := self._draft.obstacle(request, gpu):
             one_shares = holder.shared or request.shared
             hint = " To share it, both must set share_gpus." if one_shares else ""
             return f"{label(gpu)} already belongs to {holder.cited('gpus')}.{hint}"
         return ""
 
     def _count(self, request: Request) -> None:
-        needed, room = request.gpu_count, self._ledger.room(request)
+        needed, room = request.gpu_count, self._draft.room(request)
         lack = f"it needs {plural(needed, 'GPU')} and there {_are(room)} left for it"
         # A slot that can only wait takes its GPUs now, or later slots would leave it none.
-        ailing = self._ledger.ailing(request)[: needed - room] if needed > room else []
+        ailing = self._draft.ailing(request)[: needed - room] if needed > room else []
         unmet = needed - room - len(ailing)
         if unmet > len(self._mute):
             rest = ", and other slots have the rest" if any(self._held.values()) else ""
@@ -214,7 +224,7 @@ class _Placer:
             return
         if unmet > 0:
             self._short[request.name] = f"{lack}: {next(iter(self._mute.values()))}"
-        gpus = sorted([*self._ledger.choose(request), *ailing], key=lambda gpu: gpu.index or 0)
+        gpus = sorted([*self._draft.choose(request), *ailing], key=lambda gpu: gpu.index or 0)
         self._hold(request, tuple(gpus))
 
     @cached_property
@@ -240,8 +250,8 @@ class _Placer:
     def _move(self, request: Request) -> None:
         gpus = self._held[request.name]
         self._hold(request, ())
-        enough = request.gpu_count <= self._ledger.room(request)
-        self._hold(request, self._ledger.choose(request) if enough else gpus)
+        enough = request.gpu_count <= self._draft.room(request)
+        self._hold(request, self._draft.choose(request) if enough else gpus)
 
     def _trouble(self, request: Request) -> str:
         return next(filter(None, map(self._pool.trouble, self._held.get(request.name, ()))), "")

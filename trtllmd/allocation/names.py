@@ -7,6 +7,9 @@ from typing import TypedDict
 from trtllmd.common.folders import SHM_DIR
 from trtllmd.config.settings import NodeSettings
 
+# A slot may have a copy that serves, one that starts, and one that finishes its requests.
+LANES = 3
+
 
 class Names(TypedDict):
     shm_prefix: str
@@ -28,7 +31,7 @@ def lane_name(slot: str, lane: int) -> str:
 
 
 def of_copy(node: NodeSettings, instance: str, slot: str, lane: int) -> Names:
-    """The names in an assignment. Both copies of a slot use one cache."""
+    """The names in an assignment. All copies of a slot use one cache."""
     own = lane_name(slot, lane)
     return {
         "shm_prefix": shm_prefix(instance, own),

@@ -11,15 +11,14 @@ The rules:
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Enum, IntEnum, auto
 
-NO_GPU = "a usable GPU"
 # Gives so many of these GPUs: those that go best together.
 Choose = Callable[[Sequence[str], int], Sequence[str]]
 
 
 @dataclass(frozen=True)
-class Tenant:
+class Contender:
     """A slot that holds or wants GPUs of the pool."""
 
     name: str
@@ -39,11 +38,34 @@ class Tenant:
     idle_limit: float = math.inf
 
 
+class Cause(Enum):
+    NO_GPU = auto()  # Only an operator can help.
+    QUEUE = auto()  # Others asked first.
+    STAYING = auto()  # Others have not yet had their turn.
+    EMPTYING = auto()  # Others are making room.
+
+
+@dataclass(frozen=True)
+class Wait:
+    cause: Cause
+    others: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        others = ", ".join(self.others)
+        return {
+            Cause.NO_GPU: "a usable GPU"
+            + (f", as {others} has moved to its own" if others else ""),
+            Cause.QUEUE: f"its turn, after {others}",
+            Cause.STAYING: f"{others} to have had its turn",
+            Cause.EMPTYING: f"{others} to make room",
+        }[self.cause]
+
+
 @dataclass
 class Turns:
     sleep: dict[str, str] = field(default_factory=dict)  # and why
     wake: dict[str, tuple[str, ...]] = field(default_factory=dict)  # and where
-    waits: dict[str, str] = field(default_factory=dict)  # and for what
+    waits: dict[str, Wait] = field(default_factory=dict)  # and for what
 
 
 class _Cost(IntEnum):
@@ -59,40 +81,40 @@ def _first(gpus: Sequence[str], count: int) -> Sequence[str]:
 
 
 def take_turns(
-    tenants: Collection[Tenant], pool: Sequence[str], now: float, choose: Choose = _first
+    contenders: Collection[Contender], pool: Sequence[str], now: float, choose: Choose = _first
 ) -> Turns:
     turns, claimed = Turns(), dict[str, str]()
-    holders = {gpu: tenant for tenant in tenants for gpu in tenant.holds}
+    holders = {gpu: slot for slot in contenders for gpu in slot.holds}
     costs = {gpu: _cost(holders.get(gpu), now) for gpu in pool}
-    for tenant in tenants:
-        is_over = tenant.idle_since is not None and now - tenant.idle_since >= tenant.idle_limit
-        if tenant.is_awake and is_over and now >= tenant.stays_until:
-            turns.sleep[tenant.name] = "it was idle"
-    asking = [one for one in tenants if one.asked_since is not None and not one.is_awake]
-    for tenant in sorted(asking, key=lambda one: (one.is_extra, one.asked_since, one.name)):
+    for slot in contenders:
+        is_over = slot.idle_since is not None and now - slot.idle_since >= slot.idle_limit
+        if slot.is_awake and is_over and now >= slot.stays_until:
+            turns.sleep[slot.name] = "it was idle"
+    asking = [one for one in contenders if one.asked_since is not None and not one.is_awake]
+    for slot in sorted(asking, key=lambda one: (one.is_extra, one.asked_since, one.name)):
         open_gpus = {gpu: cost for gpu, cost in costs.items() if gpu not in claimed}
-        gpus = _pick(tenant, open_gpus, choose)
+        gpus = _pick(slot, open_gpus, choose)
         in_the_way = [*dict.fromkeys(holders[gpu] for gpu in gpus or () if gpu in holders)]
-        if tenant.is_extra and (gpus is None or in_the_way):
+        if slot.is_extra and (gpus is None or in_the_way):
             continue
         if gpus is None:
-            ahead = dict.fromkeys(claimed.values()) if _pick(tenant, costs, choose) else ()
-            turns.waits[tenant.name] = f"its turn, after {', '.join(ahead)}" if ahead else NO_GPU
+            ahead = dict.fromkeys(claimed.values()) if _pick(slot, costs, choose) else ()
+            turns.waits[slot.name] = Wait(Cause.QUEUE if ahead else Cause.NO_GPU, tuple(ahead))
             continue
-        claimed |= dict.fromkeys(gpus, tenant.name)
+        claimed |= dict.fromkeys(gpus, slot.name)
         if staying := [one.name for one in in_the_way if _cost(one, now)[0] is _Cost.STAYING]:
-            turns.waits[tenant.name] = f"{', '.join(staying)} to have had its turn"
+            turns.waits[slot.name] = Wait(Cause.STAYING, tuple(staying))
         elif in_the_way:
-            turns.waits[tenant.name] = f"{', '.join(one.name for one in in_the_way)} to make room"
+            turns.waits[slot.name] = Wait(Cause.EMPTYING, tuple(one.name for one in in_the_way))
             turns.sleep |= {
-                o.name: f"it made room for {tenant.name}" for o in in_the_way if o.is_awake
+                o.name: f"it made room for {slot.name}" for o in in_the_way if o.is_awake
             }
         else:
-            turns.wake[tenant.name] = gpus
+            turns.wake[slot.name] = gpus
     return turns
 
 
-def _cost(holder: Tenant | None, now: float) -> tuple[_Cost, float]:
+def _cost(holder: Contender | None, now: float) -> tuple[_Cost, float]:
     if holder is None:
         return _Cost.FREE, 0
     if holder.is_leaving:
@@ -105,21 +127,21 @@ def _cost(holder: Tenant | None, now: float) -> tuple[_Cost, float]:
 
 
 def _pick(
-    tenant: Tenant, costs: dict[str, tuple[_Cost, float]], choose: Choose
+    slot: Contender, costs: dict[str, tuple[_Cost, float]], choose: Choose
 ) -> tuple[str, ...] | None:
-    has_home = len(tenant.home) == tenant.need and costs.keys() >= set(tenant.home)
-    if tenant.is_pinned or not tenant.need:
-        return tenant.home if has_home else None
-    if len(costs) < tenant.need:
+    has_home = len(slot.home) == slot.need and costs.keys() >= set(slot.home)
+    if slot.is_pinned or not slot.need:
+        return slot.home if has_home else None
+    if len(costs) < slot.need:
         return None
-    dearest = sorted(costs.values())[tenant.need - 1]
+    dearest = sorted(costs.values())[slot.need - 1]
     if has_home:
-        at_home = max(costs[gpu] for gpu in tenant.home)
+        at_home = max(costs[gpu] for gpu in slot.home)
         # A checkpoint is worth a wait, but not turns with a busy slot while a GPU stands free.
         is_worth_it = at_home[0] <= _Cost.IDLE or dearest[0] is not _Cost.FREE
-        if at_home <= dearest or (tenant.has_checkpoint and is_worth_it):
-            return tenant.home
+        if at_home <= dearest or (slot.has_checkpoint and is_worth_it):
+            return slot.home
     # The cheaper ones are all taken, or a slot could be put to sleep beside a free GPU.
     cheaper = [gpu for gpu, cost in costs.items() if cost < dearest]
     equal = [gpu for gpu, cost in costs.items() if cost == dearest]
-    return (*cheaper, *choose(equal, tenant.need - len(cheaper)))
+    return (*cheaper, *choose(equal, slot.need - len(cheaper)))

@@ -109,7 +109,8 @@ class SlotJson(TypedDict):
     container: ContainerJson | None
     front: FrontJson | None
     on_demand: OnDemandJson | None
-    other_copy: CopyJson | None
+    other_copy: CopyJson | None  # The newest of `other_copies`.
+    other_copies: list[CopyJson]
     flapping: FlappingJson | None
     drift: str | None
     warnings: list[str]

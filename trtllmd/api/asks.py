@@ -34,6 +34,7 @@ class Reload(Record):
 class Rollout(Record):
     name: Annotated[str, Field(min_length=1)]
     force: bool = False
+    abort: bool = False
     dry_run: bool = False
 
 

@@ -100,10 +100,12 @@ class NodeMetrics(Collector):
 
     def _fronts(self) -> Iterator[Metric]:
         fronts = self._node.fronts
-        counts = {name: fronts.counts.get(name, Counts()) for name in fronts.routes}
+        # While a front passes from one set to another, it counts for the set that has it.
+        groups = {route: name for name, route in reversed(fronts.route_of_set.items())}
+        counts = {name: fronts.counts.get(route, Counts()) for route, name in groups.items()}
         if not counts:
             return
-        up = [([name], name not in fronts.troubles) for name in counts]
+        up = [([name], route not in fronts.troubles) for route, name in groups.items()]
         yield _gauge("front_up", "1 if the front listens.", ["group"], up)
         waiting = [([name], one.waiting) for name, one in counts.items()]
         yield _gauge("front_waiting", "Requests that wait for a server.", ["group"], waiting)

@@ -214,23 +214,30 @@ class Routes:
     async def _reload(self, request: web.Request) -> web.Response:
         asked = await asks.body(request, asks.Reload)
         with self._planners:
-            report = await self._node.commands.reload(
+            report = await self._node.reloader.reload(
                 caller(request), wait=asked.wait, dry_run=asked.dry_run
             )
         return web.json_response(self._views.reload(report, dry_run=asked.dry_run))
 
     async def _rollout(self, request: web.Request) -> web.Response:
         asked = await asks.body(request, asks.Rollout)
-        with self._planners:
-            report = await self._node.commands.reload(
-                caller(request), only=asked.name, force=asked.force, dry_run=asked.dry_run
-            )
+        if asked.abort and asked.force:
+            raise BadRequest('give either "force" or "abort".')
+        reloader, uid = self._node.reloader, caller(request)
+        # An abort must get through, however many clients wait for changes.
+        with self._stoppers if asked.abort else self._planners:
+            if asked.abort:
+                report = await reloader.abort(asked.name, uid, dry_run=asked.dry_run)
+            else:
+                report = await reloader.reload(
+                    uid, only=asked.name, force=asked.force, dry_run=asked.dry_run
+                )
         return web.json_response(self._views.reload(report, dry_run=asked.dry_run))
 
     async def _rollback(self, request: web.Request) -> web.Response:
         asked = await asks.body(request, asks.Rollback)
         with self._planners:
-            report = await self._node.commands.rollback(
+            report = await self._node.reloader.rollback(
                 asked.name, asked.to, caller(request), dry_run=asked.dry_run
             )
         return web.json_response(self._views.reload(report, dry_run=asked.dry_run))

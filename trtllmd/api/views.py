@@ -38,17 +38,16 @@ from trtllmd.api.answers import (
 from trtllmd.common.net import reach
 from trtllmd.containers.engine import engine_name
 from trtllmd.diagnose.failures import Failure
-from trtllmd.front.routes import Counts
 from trtllmd.gpu.inventory import GpuUsage
 from trtllmd.logs.writer import CURRENT
+from trtllmd.node.changes.outcomes import ReloadReport
 from trtllmd.node.node import Node
-from trtllmd.node.reload import ReloadReport
-from trtllmd.node.sleep.demand import Demand
+from trtllmd.node.sleep.traffic import Wakes
 from trtllmd.node.status import next_step
 from trtllmd.slot.copy import Copy
 from trtllmd.slot.machine import ASLEEP, SERVING, Phase
 from trtllmd.slot.outage import seconds_down
-from trtllmd.slot.slot import Slot
+from trtllmd.slot.slot import Slot, shown_role
 from trtllmd.slot.waits import Result
 
 _EXPLAINED_EVENTS = 60
@@ -80,7 +79,7 @@ class Views:
             "uptime": time.monotonic() - self._facts.started,
             "respawns": self._facts.respawns,
             "containment": status.containment(),
-            "config": self._node.proposer.path,
+            "config": self._node.drafts.path,
             "gpu_source": status.gpu_source,
             "stopping": self._node.slots.closing,
             "pulls": self._node.images.pulls,
@@ -95,6 +94,7 @@ class Views:
         loading = now - launch.record.started if launch and slot.phase is Phase.LOADING else None
         seen_namespace = launch.record.mpi_namespace if launch else None
         spec, next_try = slot.spec, slot.next_try
+        others = [self._copy(copy) for copy in reversed(slot.copies[1:])]
         return {
             "name": slot.name,
             "replica_set": blueprint.settings.replica_set,
@@ -112,8 +112,8 @@ class Views:
             "rank_pids": launch.rank_pids if launch else [],
             "restarts": sum(history.restarts.values()),
             "address": blueprint.settings.address,
-            "gpus": [_gpu_name(gpu) for gpu in _gpus_of(slot)],
-            "ports": _ports(slot),
+            "gpus": [_gpu_name(gpu) for gpu in _gpus_of(slot.active)],
+            "ports": _ports(slot.active),
             "listens": [name for name, port in assignment.ports.items() if port in spec.listens],
             "cpus": list(assignment.cpus or self._node.gpus.inventory.cpus),
             "shm_prefix": assignment.shm_prefix,
@@ -125,7 +125,8 @@ class Views:
             "container": _container(slot),
             "front": self._front(slot),
             "on_demand": self._on_demand(slot),
-            "other_copy": self._other_copy(slot),
+            "other_copy": others[0] if others else None,
+            "other_copies": others,
             "flapping": _flapping(slot),
             "drift": self._text(status.drift(slot.name)),
             "warnings": [self._redact(warning) for warning in status.slot_warnings(slot)],
@@ -133,32 +134,30 @@ class Views:
         }
 
     def _front(self, slot: Slot) -> FrontJson | None:
-        fronts, name, settings = self._node.fronts, slot.blueprint.set_name, slot.blueprint.settings
+        settings = slot.blueprint.settings
         if (front := settings.front) is None:
             return None
         return {
             "address": settings.front_address,
             "port": front.port,
             "grpc_port": front.grpc_port,
-            "waiting": fronts.counts.get(name, Counts()).waiting,
+            "waiting": self._node.fronts.counts_of(slot).waiting,
         }
 
     def _on_demand(self, slot: Slot) -> OnDemandJson | None:
         if slot.blueprint.settings.on_demand is None:
             return None
-        demand = self._node.scheduler.demands.get(slot.name) or Demand(0)
+        wakes = self._node.traffic.wakes.get(slot.name) or Wakes()
         kept = slot.launch.record.checkpoint if slot.launch else None
         return {
             "held_bytes": kept.size if kept else None,
-            "wakes": {how: demand.wakes[how] for how in ("cold", "checkpoint")},
-            "last_wake_seconds": demand.last_wake_seconds,
+            "wakes": {how: wakes.counts[how] for how in ("cold", "checkpoint")},
+            "last_wake_seconds": wakes.last_seconds,
         }
 
-    def _other_copy(self, slot: Slot) -> CopyJson | None:
-        if (copy := slot.other) is None:
-            return None
+    def _copy(self, copy: Copy) -> CopyJson:
         return {
-            "role": copy.role,
+            "role": shown_role(copy),
             "state": copy.phase.state,
             "reason": self._text(copy.lifecycle.reason),
             "launch": copy.launch.record.number if copy.launch else None,
@@ -241,8 +240,7 @@ class Views:
         return {"gpu": _gpu_name(gpu), "message": message, **self.results(results)}
 
     def gpus(self) -> GpusJson:
-        watch, reserved = self._node.gpus, self._node.config.node.reserved_gpus
-        pool = Pool(watch.inventory, reserved, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        watch, pool = self._node.gpus, self._node.gpus.pool()
         owners: dict[str, list[str]] = {}
         for slot in self._node.slots.copies():
             for gpu in _gpus_of(slot):
@@ -281,7 +279,7 @@ class Views:
                 "name": slot.name,
                 "group": slot.current.set_name,
                 "address": reach(slot.current.settings.address, asked_at),
-                "ports": _ports(slot),
+                "ports": _ports(slot.active),
                 "ready": slot.phase is Phase.READY,
                 "front": self._front(slot),
             }

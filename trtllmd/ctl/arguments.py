@@ -145,6 +145,7 @@ COMMANDS = {
         "llama",
         _SET,
         _flag("--force", help="restart them even if nothing has changed"),
+        _flag("--abort", help="end the change under way, and keep the last good version"),
         _DRY_RUN,
     ),
     "rollback": Command(

@@ -46,12 +46,13 @@ def reload(client: Client, args: Namespace) -> int:
     body = {"dry_run": args.dry_run, "wait": not args.no_wait}
     patience = _LONG_PATIENCE if args.no_wait or args.dry_run else None
     answer = post_with_progress(client, "/v1/reload", body, [], patience)
-    return _finish(client, args, answer, _changes(answer))
+    return _finish(client, args, answer, _changes(answer, has_waited=not args.no_wait))
 
 
 def rollout(client: Client, args: Namespace) -> int:
-    # A daemon of an earlier release refuses a field that it does not know.
-    body = {"name": args.name} | {key: True for key in ("force", "dry_run") if getattr(args, key)}
+    body = {"name": args.name, "force": args.force, "dry_run": args.dry_run}
+    if args.abort:  # Until `upgrade` has run, the daemon may be one that lacks this field.
+        body["abort"] = True
     answer = post_with_progress(client, "/v1/rollout", body, [args.name])
     return _finish(client, args, answer, _changes(answer))
 
@@ -108,18 +109,20 @@ def _finish(client: Client, args: Namespace, answer: Json, lines: list[str]) -> 
     return DONE if answer["ok"] else FAILED
 
 
-def _changes(answer: ReloadJson) -> list[str]:
+def _changes(answer: ReloadJson, *, has_waited: bool = True) -> list[str]:
     # In the words of a plan unless it all came true: a failed rollout leaves the rest undone.
-    done = answer["ok"] and not answer["dry_run"]
+    done = has_waited and answer["ok"] and not answer["dry_run"]
     verbs = {kind: kind if done else f"to {verb}" for kind, verb in _WOULD.items()}
     texts = [f"[node] changed: {', '.join(answer['node'])}"] if answer["node"] else []
     untouched = []
     for change in answer["changes"]:
-        if change["kind"] == "untouched":
+        if change["kind"] == "untouched" and change["effect"]:
+            texts.append(f"{change['slot']}: {change['effect']}")
+        elif change["kind"] == "untouched":
             untouched.append(change["slot"])
         else:
             keys = f" ({', '.join(change['keys'])})" if change["keys"] else ""
-            effect = f": {change['effect']}" if change.get("effect") else ""
+            effect = f": {change['effect']}" if change["effect"] else ""
             texts.append(f"{change['slot']}: {verbs[change['kind']]}{keys}{effect}")
     if texts and untouched:
         texts.append(f"untouched: {', '.join(untouched)}")

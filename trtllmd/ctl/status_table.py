@@ -82,10 +82,12 @@ def situation(slot: SlotJson) -> str:
 
 def remarks(slot: SlotJson) -> list[str]:
     found = []
-    if copy := slot["other_copy"]:
+    # Until `upgrade` has run, the daemon may be one that shows only `other_copy`.
+    for copy in slot.get("other_copies") or filter(None, [slot["other_copy"]]):
         gpus = format_ranges(gpu["index"] for gpu in copy["gpus"] if gpu["index"] is not None)
-        where = f"GPUs {gpus}, " * bool(gpus) + f"port {copy['ports']['http']}"
-        where += f", launch {copy['launch']}" * bool(copy["launch"])
+        where = f"GPUs {gpus}, " if gpus else ""
+        where += f"port {copy['ports']['http']}"
+        where += f", launch {copy['launch']}" if copy["launch"] else ""
         reason = f": {copy['reason']}" if copy["reason"] else ""
         found.append(f"{copy['role']} copy ({where}) is {copy['state']}{reason}")
     if (on_demand := slot["on_demand"]) and on_demand["held_bytes"]:

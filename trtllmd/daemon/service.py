@@ -206,12 +206,14 @@ class Daemon:
     async def _reload(self) -> None:
         self._lifeline.say("reloading")
         try:
-            await self._node.commands.reload(None, wait=False)
+            await self._node.reloader.reload(None, wait=False)
         except ConfigError as error:
             for problem in error.problems[1:]:  # the first is in the node's warning
                 structlog.get_logger().warning(printable(self._node.secrets.redact(str(problem))))
         except Refused:
             pass
+        except Exception as error:
+            self._node.errors.report(error, False)
         finally:
             self._lifeline.say("ready")
 

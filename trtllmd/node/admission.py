@@ -1,15 +1,18 @@
-"""Holds an instance back until the gate lets it launch."""
+"""Holds a copy back until the gate lets it launch, and enters what it has in the ledger."""
 
 import asyncio
 import time
+from weakref import WeakKeyDictionary
 
+from trtllmd.allocation.claims import Claims, Kind, promised
 from trtllmd.common.tasks import Pulse, first
 from trtllmd.common.units import format_ranges
 from trtllmd.node.gate import Gate, Inspect, Inspection, Move
-from trtllmd.node.leases import Leases
 from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.slots import Slots
+from trtllmd.node.start_queue import StartQueue
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.slot.instance import Instance
+from trtllmd.slot.copy import Copy, Role
 from trtllmd.slot.machine import Blocked
 from trtllmd.state.eventlog import EventLog
 
@@ -23,37 +26,67 @@ _TURN_TO_CHECK = 1.0
 class NodeAdmission:
     """Implements `Admission`."""
 
-    def __init__(self, gate: Gate, leases: Leases, plan: PlanInForce, events: EventLog):
-        self._gate, self._leases, self._plan, self._events = gate, leases, plan, events
+    def __init__(
+        self,
+        gate: Gate,
+        claims: Claims,
+        queue: StartQueue,
+        plan: PlanInForce,
+        slots: Slots,
+        events: EventLog,
+    ) -> None:
+        self._gate, self._claims, self._queue = gate, claims, queue
+        self._plan, self._slots, self._events = plan, slots, events
+        # A change to a copy wakes only those that it concerns.
+        self._news: WeakKeyDictionary[Copy, Pulse] = WeakKeyDictionary()
         self._look_again, self._looking = Pulse(), asyncio.Lock()
         self._checks = asyncio.Semaphore(_CHECKS_AT_ONCE)
 
-    async def admit(self, instance: Instance) -> None:
+    async def admit(self, copy: Copy) -> None:
         seen = None
         while True:
-            decision, seen = self._gate.decide(instance, seen), None
-            if isinstance(decision, Inspect):
-                seen = await self._inspect(instance)
-            elif isinstance(decision, Move):
-                self._move(instance, decision.blueprint)
-            elif isinstance(decision, Blocked):
-                instance.feed(decision)
-                if self._leases.conflict(instance):
-                    await self._leases.may_have_cleared(instance)
+            ruling, seen = self._gate.rule(copy, seen), None
+            if isinstance(ruling, Inspect):
+                seen = await self._inspect(copy)
+            elif isinstance(ruling, Move):
+                self._move(copy, ruling.blueprint)
+            elif isinstance(ruling, Blocked):
+                copy.feed(ruling)
+                if self._gate.conflict(copy):
+                    about = self._gate.holder_in_the_way(copy) or copy
+                    await self._news.setdefault(about, Pulse()).wait()
                 else:
-                    await self._rest(time.monotonic() - instance.lifecycle.since)
+                    await self._rest(time.monotonic() - copy.lifecycle.since)
             else:
                 return
 
-    def observe(self, instance: Instance) -> None:
-        self._leases.observe(instance)
+    def observe(self, copy: Copy) -> None:
+        assignment, is_active = copy.blueprint.assignment, copy.role is Role.ACTIVE
+        has_turn = is_active and assignment.on_demand and copy.lifecycle.is_awake
+        is_beside = copy.role in (Role.NEW, Role.MOVING) and copy.lifecycle.wanted
+        for kind, claimed in {
+            Kind.HELD: copy.held,
+            Kind.PLANNED: promised(assignment) if is_active else None,
+            Kind.TURN: assignment if has_turn else None,
+            Kind.BESIDE: assignment if is_beside else None,
+        }.items():
+            self._claims.put(copy.name, copy.lane, kind, claimed)
+        self._wake(copy, *self._queue.observe(copy))
+
+    def reorder(self) -> None:
+        """After the slots' order, or the limit of parallel starts, may have changed."""
+        self._wake(*self._queue.reorder())
+
+    def _wake(self, *copies: Copy) -> None:
+        for news in filter(None, map(self._news.get, copies)):
+            news.fire()
 
     def look_again(self) -> None:
         """An operator may just have mended what a slot waits for."""
         self._look_again.fire()
 
-    async def is_blocked(self, instance: Instance) -> bool:
-        found = asyncio.ensure_future(self._gate.obstacle(instance))
+    async def is_blocked(self, copy: Copy) -> bool:
+        found = asyncio.ensure_future(self._gate.obstacle(copy))
         return await first(found, timeout=_SLOW_CHECK) is None or bool(found.result())
 
     async def _rest(self, waited: float) -> None:
@@ -62,29 +95,29 @@ class NodeAdmission:
         async with self._looking:
             await asyncio.sleep(_BETWEEN_LOOKS)
 
-    async def _inspect(self, instance: Instance) -> Inspection:
+    async def _inspect(self, copy: Copy) -> Inspection:
         """If it hangs, say so and keep waiting: another try would only hang another thread."""
         inspection = None
         try:
             async with self._checks:
-                inspection = asyncio.ensure_future(self._gate.inspect(instance))
+                inspection = asyncio.ensure_future(self._gate.inspect(copy))
                 await asyncio.wait([inspection], timeout=_TURN_TO_CHECK)
             if not inspection.done():
                 await asyncio.wait([inspection], timeout=_SLOW_CHECK - _TURN_TO_CHECK)
             if not inspection.done():
-                path = instance.blueprint.model_path or instance.blueprint.settings.workdir
+                path = copy.blueprint.model_path or copy.blueprint.settings.workdir
                 what = f"{path}, its other files or its GPUs"
-                instance.feed(Blocked(f"{what} do not answer; is a mount or driver hung?"))
+                copy.feed(Blocked(f"{what} do not answer; is a mount or driver hung?"))
             return await inspection
         finally:
             if inspection:
                 inspection.cancel()
 
-    def _move(self, instance: Instance, new: Blueprint) -> None:
-        before, after = instance.blueprint.assignment.gpus, new.assignment.gpus
+    def _move(self, copy: Copy, new: Blueprint) -> None:
+        before, after = copy.blueprint.assignment.gpus, new.assignment.gpus
         if before and [gpu.uuid for gpu in before] != [gpu.uuid for gpu in after]:
             indices = format_ranges(gpu.index for gpu in after if gpu.index is not None)
             self._events.add("gpu", f"moved to GPUs {indices}", slot=new.name)
-        if instance.is_active:
-            self._plan.apply({new.name: new})
-        instance.move(new)
+        self._slots.move(copy, new)
+        self._plan.commit()
+        self._slots.note_change(self._slots[new.name])

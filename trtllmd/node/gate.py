@@ -4,21 +4,23 @@ It changes no slot: `admission` acts on its decisions.
 """
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
+from trtllmd.allocation.claims import Claim, Claims, Kind, promised
+from trtllmd.common.errors import Problem
 from trtllmd.common.record import changed
 from trtllmd.common.tasks import in_thread
 from trtllmd.groups.base import Backend
 from trtllmd.node.gpus.users import GpuUsers
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.images import Images
-from trtllmd.node.leases import Leases
-from trtllmd.node.placement import Placement, first_refusal
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.slots import Slots
+from trtllmd.node.start_queue import StartQueue
 from trtllmd.plan.blueprint import Blueprint, Survey
-from trtllmd.plan.build import resurvey
-from trtllmd.slot.instance import Instance
-from trtllmd.slot.launch import Launch
+from trtllmd.plan.build import replan, resurvey
+from trtllmd.slot.copy import Copy, Role
 from trtllmd.slot.machine import Blocked, Phase, WaitsFor
 from trtllmd.state.live_config import LiveConfig
 
@@ -50,36 +52,38 @@ class Move:
     blueprint: Blueprint
 
 
-Decision = Go | Inspect | Move | Blocked
+Ruling = Go | Inspect | Move | Blocked
 
 
 class Gate:
     def __init__(
         self,
-        leases: Leases,
-        placement: Placement,
+        plan: PlanInForce,
+        slots: Slots,
+        claims: Claims,
+        queue: StartQueue,
         gpus: GpuWatch,
         gpu_users: GpuUsers,
         backend: Backend,
         images: Images,
         config: LiveConfig,
     ) -> None:
-        self._leases, self._placement, self._gpus = leases, placement, gpus
-        self._gpu_users, self._backend, self._config = gpu_users, backend, config
-        self._images = images
+        self._plan, self._slots, self._claims, self._queue = plan, slots, claims, queue
+        self._gpus, self._gpu_users, self._backend = gpus, gpu_users, backend
+        self._images, self._config = images, config
 
-    def decide(self, instance: Instance, seen: Inspection | None) -> Decision:
+    def rule(self, copy: Copy, seen: Inspection | None) -> Ruling:
         """It never awaits, so two slots are never sent to the same GPUs."""
-        blueprint = instance.blueprint
-        if conflict := self._leases.conflict(instance):
+        blueprint = copy.blueprint
+        if conflict := self.conflict(copy):
             return conflict
         if seen is None or seen.blueprint is not blueprint:
             return Inspect()
-        misplaced = self._placement.trouble(blueprint)
+        misplaced = self._gpus.trouble(blueprint.assignment)
         if misplaced or seen.survey != blueprint.survey:
             placed: Blueprint | str = misplaced or changed(blueprint, survey=seen.survey)
-            if instance.is_active:  # a second copy is not in the plan, and stays where it was put
-                placed = self._placement.place_again(blueprint, seen.survey)
+            if copy.role is Role.ACTIVE:  # A further copy stays where it was put.
+                placed = self._place_again(changed(blueprint, survey=seen.survey))
             if isinstance(placed, str):
                 return Blocked(placed)
             if placed != blueprint:
@@ -88,50 +92,95 @@ class Gate:
             return Blocked(reason)
         if blueprint.needs_pull:
             return self._images.obstacle(blueprint)
-        if instance.awaits_clean_ports and (port := self._backend.lingering_port(blueprint)):
+        if copy.awaits_clean_ports and (port := self._backend.lingering_port(blueprint)):
             reason = f"this server can't bind port {port} until its closed connections have expired"
             return Blocked(reason, WaitsFor.TIME)
         return Go() if seen.saw_host else Inspect()
 
-    async def inspect(self, instance: Instance) -> Inspection:
-        """The slow part. A dead mount can hang it for ever."""
-        blueprint = instance.blueprint
-        survey, problems = await in_thread(resurvey, blueprint, self._config.node, os.environ)
-        if not survey.complete:  # files that can't be read say nothing of the model's size
-            survey = blueprint.survey
-        if self._placement.trouble(blueprint) and not self._awaits_uncordon(instance):
-            await self._gpus.refresh(older_than=_INVENTORY_MAX_AGE)
-        refusal = first_refusal(problems)
-        if refusal or survey != blueprint.survey or self._placement.trouble(blueprint):
-            return Inspection(blueprint, survey, refusal, saw_host=False)
-        return Inspection(blueprint, survey, await self.obstacle(instance), saw_host=True)
+    def holder_in_the_way(self, copy: Copy) -> Copy | None:
+        held = self._claims.in_the_way(copy.blueprint.assignment, lambda one: one.kind is Kind.HELD)
+        return self._slots[held[0].slot].copy_in(held[0].lane) if held else None
 
-    async def obstacle(self, instance: Instance) -> str | None:
-        """What the host lacks for the instance's next launch, or who is on its GPUs."""
-        blueprint, settle = instance.blueprint, instance.lifecycle.phase is not Phase.WAITING
+    def conflict(self, copy: Copy) -> Blocked | None:
+        """Returns why another copy must go first, if one must."""
+        if (holder := self.holder_in_the_way(copy)) is None:
+            return self._queue.obstacle(copy)
+        thing = copy.blueprint.assignment.clash(holder.current.assignment)
+        makes_room = holder.role is not Role.ACTIVE or holder.blueprint.settings.on_demand
+        waits_for = (
+            WaitsFor.TIME if makes_room and holder.phase is not Phase.STUCK else WaitsFor.HOST
+        )
+        if holder.phase in (Phase.DRAINING, Phase.KILLING, Phase.SUSPENDING):
+            waits_for = WaitsFor.TURN
+        return Blocked(f"{holder.name} has not yet released {thing}", waits_for)
+
+    async def survey(self, blueprint: Blueprint) -> tuple[Survey, str | None]:
+        """Looks at the disk again, which a dead mount can hang. Also returns what is wrong."""
+        survey, problems = await in_thread(resurvey, blueprint, self._config.node, os.environ)
+        # Files that can't be read say nothing of the model's size.
+        return survey if survey.complete else blueprint.survey, _first_refusal(problems)
+
+    async def inspect(self, copy: Copy) -> Inspection:
+        blueprint, assignment = copy.blueprint, copy.blueprint.assignment
+        survey, refusal = await self.survey(blueprint)
+        # `uncordon` reads the inventory itself, so a copy that waits for that need not.
+        is_cordoned = any(gpu.card in self._gpus.cordons for gpu in assignment.gpus)
+        if self._gpus.trouble(assignment) and not (is_cordoned and copy.phase is Phase.WAITING):
+            await self._gpus.refresh(older_than=_INVENTORY_MAX_AGE)
+        if refusal or survey != blueprint.survey or self._gpus.trouble(assignment):
+            return Inspection(blueprint, survey, refusal, saw_host=False)
+        return Inspection(blueprint, survey, await self.obstacle(copy), saw_host=True)
+
+    async def obstacle(self, copy: Copy) -> str | None:
+        """Returns what the host lacks for the copy's next launch, or who is on its GPUs."""
+        blueprint, settle = copy.blueprint, copy.phase is not Phase.WAITING
         return (
-            self._placement.trouble(blueprint)
+            self._gpus.trouble(blueprint.assignment)
             or await self._backend.preflight(blueprint)
             or await self._gpu_users.obstacle(blueprint.assignment, settle=settle)
         )
 
-    async def foresee(self, blueprint: Blueprint, launches: Sequence[Launch]) -> str | None:
-        """The obstacle that a launch would meet once those in its way were gone."""
+    async def future_obstacle(self, blueprint: Blueprint) -> str | None:
+        """Returns the obstacle that a launch would meet once those in its way were gone."""
         assignment = blueprint.assignment
         freed = [
             launch
-            for launch in launches
-            if launch.lane_name == blueprint.lane_name or assignment.clash(launch.assignment)
+            for launch in self._slots.launches()
+            if launch.name == blueprint.name or assignment.clash(launch.assignment)
         ]
         if lacks := await self._backend.preflight(blueprint, [launch.spec for launch in freed]):
             return lacks
-        return await self._gpu_users.foresee(assignment, freed)
+        return await self._gpu_users.future_obstacle(assignment, freed)
 
     async def port_obstacle(self, address: str, port: int) -> str | None:
         """Port 0 asks only about the address."""
         return await in_thread(self._backend.port_obstacle, address, port)
 
-    def _awaits_uncordon(self, instance: Instance) -> bool:
-        """That command reads the inventory itself, so waiting for it need not."""
-        cordoned = any(gpu.card in self._gpus.cordons for gpu in instance.blueprint.assignment.gpus)
-        return cordoned and instance.lifecycle.phase is Phase.WAITING
+    def _place_again(self, old: Blueprint) -> Blueprint | str:
+        """Returns a new assignment for this slot and no other, or why it can't have one."""
+        name, blueprints = old.name, self._plan.blueprints | {old.name: old}
+        previous = {other: one.assignment for other, one in blueprints.items()}
+        context = replace(self._plan.context(relocate={name}), previous=previous)
+        plan = replan(blueprints, self._config.node, context)
+        new = plan.blueprints.get(name)
+        refusal = _first_refusal(problem for problem in plan.problems if problem.slot == name)
+        if new is None or (refusal and not new.assignment.unplaced):
+            return refusal or "it can't be placed; run `trtllmd check`"
+
+        def is_promise(claim: Claim) -> bool:
+            """A new copy gives way to a slot that has no server, and its change goes back."""
+            slot = self._slots.get(claim.slot)
+            gives_way = slot and any(copy.role is Role.NEW for copy in slot.copies)
+            is_firm = claim.kind in (Kind.TARGET, Kind.WAY_BACK, Kind.BESIDE) and not gives_way
+            return is_firm and claim.slot != name and not old.assignment.clash(claim.assignment)
+
+        if promises := self._claims.in_the_way(promised(new.assignment), is_promise):
+            return f"the spare GPUs are promised to {promises[0].slot} by a change under way"
+        return new
+
+
+def _first_refusal(problems: Iterable[Problem]) -> str | None:
+    for problem in problems:
+        if problem.refuses:
+            return (str(problem) if problem.file else problem.message).rstrip(".")
+    return None

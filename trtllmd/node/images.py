@@ -65,11 +65,11 @@ class Images:
             else Blocked(attempt.pull.progress, WaitsFor.TIME)
         )
 
-    async def pull(self, blueprints: Iterable[Blueprint]) -> dict[str, str]:
-        """Returns the error of each slot whose image could not be had."""
-        attempts = {blueprint.name: self._attempt(blueprint, 0) for blueprint in blueprints}
-        await asyncio.wait({one.task for one in attempts.values()})
-        return {name: one.error for name, one in attempts.items() if one.error}
+    async def pull(self, blueprint: Blueprint) -> str | None:
+        """Returns why the image could not be had, if so."""
+        attempt = self._attempt(blueprint, 0)
+        await asyncio.wait([attempt.task])
+        return attempt.error
 
     def sweep(self, surveys: Iterable[Survey], node_id: str) -> None:
         """After a reboot, or the death of the whole service, an engine may still list some."""

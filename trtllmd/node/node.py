@@ -8,7 +8,8 @@ import os
 from functools import partial
 
 from trtllmd.allocation.assignment import Assignment
-from trtllmd.allocation.names import instance_id, lane_name, of_copy
+from trtllmd.allocation.claims import Claims
+from trtllmd.allocation.names import LANES, instance_id, lane_name, of_copy
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
 from trtllmd.config.load import Config
@@ -16,6 +17,16 @@ from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.groups.base import Backend
 from trtllmd.node.admission import NodeAdmission
+from trtllmd.node.changes.drafts import Drafts
+from trtllmd.node.changes.goals import Goals
+from trtllmd.node.changes.links import Links
+from trtllmd.node.changes.outcomes import Outcomes
+from trtllmd.node.changes.preparations import Preparations
+from trtllmd.node.changes.reconciler import Reconciler
+from trtllmd.node.changes.reload import RELOAD_TOPIC, Reloader
+from trtllmd.node.changes.safeguards import Safeguards
+from trtllmd.node.changes.snapshot import Snapshots
+from trtllmd.node.changes.versions import Versions
 from trtllmd.node.commands import Commands
 from trtllmd.node.forwarding import Forwarding
 from trtllmd.node.fronts.fronts import Fronts
@@ -25,20 +36,13 @@ from trtllmd.node.gpus.faults import GpuFaults
 from trtllmd.node.gpus.users import GpuUsers
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.images import Images
-from trtllmd.node.leases import Leases
-from trtllmd.node.links import Links
-from trtllmd.node.placement import Placement
 from trtllmd.node.plan_in_force import PlanInForce
-from trtllmd.node.proposal import Proposer
-from trtllmd.node.reload import RELOAD_TOPIC, Reloader
-from trtllmd.node.room import Room
-from trtllmd.node.safeguards import Safeguards
 from trtllmd.node.sleep.checkpoints import Checkpoints
 from trtllmd.node.sleep.commands import SleepCommands
-from trtllmd.node.sleep.scheduler import Scheduler
+from trtllmd.node.sleep.traffic import Traffic
 from trtllmd.node.slots import Slots
+from trtllmd.node.start_queue import StartQueue
 from trtllmd.node.status import NodeStatus
-from trtllmd.node.versions import Versions
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.copy import Copy
 from trtllmd.slot.disk import Disk
@@ -46,7 +50,6 @@ from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.health.http import Prober
 from trtllmd.slot.history import SlotHistory
 from trtllmd.slot.hooks import Hooks
-from trtllmd.slot.instance import Instance
 from trtllmd.slot.launcher import Launcher
 from trtllmd.slot.machine import Phase
 from trtllmd.slot.postmortem import Postmortem
@@ -90,33 +93,36 @@ class Node:
         node_id = self._id = instance_id(in_force.node, node_file.state.salt)
 
         gpus = self.gpus = GpuWatch(in_force.inventory, config, node_file, tasks)
-        plan = self.plan = PlanInForce(in_force, config, gpus, running, node_file, secrets)
-        slots = self.slots = Slots(plan, self._new_slot, tasks)
+        claims = self.claims = Claims(gpus.capacities)
+        plan = self.plan = PlanInForce(
+            in_force,
+            claims,
+            config,
+            gpus,
+            running,
+            node_file,
+            secrets,
+            lambda n: self.traffic.is_idle(n),
+        )
+        slots = self.slots = Slots(plan, self._new_slot)
         users = self.gpu_users = GpuUsers(gpus, slots, backend, events)
-        leases, placement = Leases(slots, config), Placement(plan, gpus, config)
-        images = self.images = Images(backend, events, tasks)
-        gate = self.gate = Gate(leases, placement, gpus, users, backend, images, config)
-        admission = NodeAdmission(gate, leases, plan, events)
+        images, queue = Images(backend, events, tasks), StartQueue(slots, config)
+        gate = self.gate = Gate(plan, slots, claims, queue, gpus, users, backend, images, config)
+        admission = NodeAdmission(gate, claims, queue, plan, slots, events)
 
         proxy = proxy or HaproxyProcess(
             found.running.front, backend, config, paths, running, events, tasks, node_id
         )
         fronts = self.fronts = Fronts(proxy, plan, slots, warnings, secrets.redact, tasks)
-        versions = self.versions = Versions(
-            found.lasting.versions, slots, paths, lasting, tasks, secrets, node_file.state.salt
-        )
-        checkpoints = self.checkpoints = Checkpoints(slots, gpus, users, backend, events)
-        self.scheduler = Scheduler(
-            plan, slots, fronts, gpus, placement, checkpoints, config, events, tasks
-        )
-        self.sleep_commands = SleepCommands(self.scheduler, events)
-        room, links = Room(plan, slots, gate, config), Links(slots)
+        self.traffic: Traffic = Traffic(slots, fronts, events, tasks)
+        self.sleep_commands, self.images = SleepCommands(self.traffic, events), images
+        checkpoints = Checkpoints(slots, gpus, users, backend, events, tasks)
 
         self._hooks = Hooks(backend, paths, events, tasks, node_id)
         self._disk = Disk(backend, config, events, tasks)
         self._launcher = Launcher(backend, self._disk, config, paths, running, warnings, node_id)
-        self._new_instance = partial(
-            Instance,
+        self._new_copy = partial(
+            Copy,
             admission=admission,
             launcher=self._launcher,
             postmortem=Postmortem(backend, config, self.errors, secrets.redact, users.describe_use),
@@ -126,26 +132,27 @@ class Node:
             tasks=tasks,
         )
 
-        self.proposer = Proposer(
-            config_path, plan, Safeguards(plan, slots, gate), config, gpus, secrets, links
+        versions = self.versions = Versions(
+            found.lasting.versions, plan, slots, paths, lasting, secrets, node_file.state.salt
         )
-        reloader = self.reloader = Reloader(
-            plan,
-            slots,
-            config,
-            gpus,
-            images,
-            room,
-            versions,
-            backend,
-            events,
-            warnings,
-            tasks,
-            self.sleep_commands.wake,
+        links, outcomes, safeguards = (
+            Links(slots),
+            Outcomes(plan, slots),
+            Safeguards(plan, slots, gate),
         )
-        self.commands = Commands(
-            slots, gpus, self.proposer, reloader, room, versions, admission, node_file, events
+        goals = Goals(plan, slots, versions, outcomes, events)
+        snapshots = Snapshots(plan, slots, claims, gpus, fronts, self.traffic, config)
+        preparations = Preparations(plan, gate, images, backend, events, tasks)
+        reconciler = self.reconciler = Reconciler(
+            plan, slots, gpus, snapshots, goals, outcomes, preparations, self.traffic, self.errors
         )
+        drafts = self.drafts = Drafts(
+            config_path, plan, snapshots, safeguards, versions, config, gpus, secrets, links
+        )
+        self.reloader = Reloader(
+            plan, slots, config, gpus, drafts, goals, outcomes, reconciler, events, warnings, tasks
+        )
+        self.commands = Commands(slots, gpus, reconciler, admission, node_file, events)
         self.status = NodeStatus(plan, slots, gpus, backend, warnings, links, fronts, checkpoints)
 
         gpus.subscribe(GpuFaults(gpus, slots, config, events).handle)
@@ -153,8 +160,11 @@ class Node:
         self._forwarding = Forwarding(
             found.running.forwarded, slots, config, paths, running, warnings, secrets.redact, tasks
         )
+        slots.watch(reconciler.run_soon)
+        slots.watch(checkpoints.on_change)
+        slots.watch(lambda slot: versions.note(slot) if slot else None)
         slots.subscribe(self._forwarding.follow_config)
-        slots.subscribe(leases.reorder)
+        slots.subscribe(admission.reorder)
         slots.subscribe(admission.look_again)
         self.reloader.subscribe(lambda _: users.sample_soon())  # the source of GPUs may change
 
@@ -172,14 +182,19 @@ class Node:
         for name, assignment in (
             {n: b.assignment for n, b in planned.items()} | remembered
         ).items():
-            if name in planned and planned[name].settings.front:  # a reboot may have cut a change
-                other = Assignment(**of_copy(self.config.node, self._id, name, 1 - assignment.lane))
-                if lane_name(name, other.lane) not in adopted:
-                    self._disk.sweep(name, other)
+            has_front = name in planned and planned[name].settings.front
+            for lane in range(LANES) if has_front else ():  # a reboot may have cut a change
+                if lane != assignment.lane and lane_name(name, lane) not in adopted:
+                    self._disk.sweep(
+                        name, Assignment(**of_copy(self.config.node, self._id, name, lane))
+                    )
             if lane_name(name, assignment.lane) not in adopted and assignment.shm_prefix:
                 self._disk.sweep(name, assignment)
                 cache = planned[name].assignment.cache_dir if name in planned else None
-                if cache != assignment.cache_dir and name not in self._node_file.state.missing:
+                if cache != assignment.cache_dir and name not in (
+                    *self._node_file.state.missing,
+                    *self.plan.set_of,
+                ):
                     self._disk.remove_cache(name, assignment)
         surveys = [*self._node_file.state.surveys.values(), *(b.survey for b in planned.values())]
         self.images.sweep(surveys, self._id)
@@ -187,21 +202,16 @@ class Node:
         self.secrets.learn(launch.record.blueprint.settings for launch in adopted.values())
         self.slots.begin(adopted)
         self.fronts.begin()
-        self.scheduler.begin()
-        for slot in self.slots:
-            if slot.phase is Phase.READY:
-                self.versions.note_ready(slot)
+        self.traffic.begin(self.reconciler.run_soon)
         self._forwarding.follow_config()
         self.tasks.spawn(self.gpu_users.run, repeatable=True)
-        self.tasks.spawn(self.reloader.resume)
 
     def _by_lane(self) -> dict[str, Blueprint]:
-        """What may be running: the plan, and the new copies of a rollout under way."""
-        pending = self.plan.journal.pending.values() if self.plan.journal else ()
-        return {one.lane_name: one for one in (*pending, *self.plan.blueprints.values()) if one}
+        """Returns what may be running: the plan, and the new copies of the changes under way."""
+        blueprints = (*self.plan.wanted().values(), *self.plan.blueprints.values())
+        return {one.lane_name: one for one in blueprints}
 
     def stop(self, *, force: bool) -> None:
-        self.reloader.abandon()
         if force:
             self._forced.set()
         reason = "the daemon was told to stop at once" if force else "the daemon is stopping"
@@ -210,8 +220,8 @@ class Node:
     async def stopped(self) -> None:
         """After `stop`: until nothing that can be ended is left."""
 
-        def busy(slot: Copy) -> bool:
-            return slot.launch is not None and slot.phase is not Phase.STUCK
+        def busy(copy: Copy) -> bool:
+            return copy.launch is not None and copy.phase is not Phase.STUCK
 
         await self.slots.changed.until(lambda: not any(map(busy, self.slots.copies())))
         await self.fronts.close()
@@ -228,11 +238,12 @@ class Node:
 
     async def close(self) -> None:
         """Leaves any group running, for the next daemon."""
+        self.reconciler.close()
         await self._forwarding.finish()
         await self.flush()
         await self.tasks.close()
         for copy in self.slots.copies():
-            copy.instance.cancel_timer()
+            copy.cancel_timers()
         await self.gpus.close()
         await self._prober.close()
 
@@ -264,13 +275,11 @@ class Node:
         found, redact = self._histories.pop(name, None), self.secrets.redact
         history = SlotHistory(name, path, found, self._run, self.lasting, self.events, redact)
         on_change = self.slots.note_change
-        return Slot(blueprint, history, self._new_instance, self._hooks, self._node_file, on_change)
+        return Slot(blueprint, history, self._new_copy, self._hooks, self._node_file, on_change)
 
     def _on_event(self, event: Event) -> None:
         if event.state in ("starting", "ready"):
             self.gpu_users.sample_soon()
         slot = self.slots.get(event.slot or "")
-        if slot and event.state == "ready":
-            self.versions.note_ready(slot)
         if slot and event.kind != "hook":  # a failing hook must not call itself
             self._hooks.call("on_event", slot.blueprint, event)

@@ -1,20 +1,19 @@
-"""The only writer of the plan that runs, whatever the config file says now.
+"""The only writer of the plan that runs and of the goals, whatever the config file says now."""
 
-It says who may use a GPU or a port. `leases` says who holds it.
-"""
-
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
+from trtllmd.allocation.claims import Claims, Kind, promised
+from trtllmd.common.record import changed
 from trtllmd.config.load import Config
 from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.node.gpus.watch import GpuWatch
+from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.node_file import NodeFile
 from trtllmd.state.paths import in_force_path
-from trtllmd.state.records import Batch, InForce, Journal
+from trtllmd.state.records import Batch, Goal, InForce, wanted_plan
 from trtllmd.state.store import Store
 
 
@@ -22,45 +21,94 @@ class PlanInForce:
     def __init__(
         self,
         stored: InForce,
+        claims: Claims,
         config: LiveConfig,
         gpus: GpuWatch,
         store: Store,
         node_file: NodeFile,
         secrets: KnownSecrets,
+        is_idle: Callable[[str], bool],
     ) -> None:
-        self._config, self._gpus, self._store = config, gpus, store
-        self._node_file, self._secrets = node_file, secrets
+        self._claims, self._config, self._gpus, self._store = claims, config, gpus, store
+        self._node_file, self._secrets, self._is_idle = node_file, secrets, is_idle
         self._run, self._boot_id = stored.run, stored.boot_id
         self._path = in_force_path(stored.node.runtime_dir)
-        self.blueprints = dict(stored.blueprints)  # they never overlap
-        self.journal = stored.journal
+        self.blueprints = dict(stored.blueprints)
         self.drift = dict(stored.drift)  # why a slot's config on disk is not the one that runs
-        self.on_trial, self.fallbacks = set(stored.on_trial), dict(stored.fallbacks)
-        self.is_frozen = False
+        self.route_names = stored.routes
+        self.goals: dict[str, Goal] = {}
+        self.set_of: dict[str, str] = {}  # The goal that each slot is in.
+        for name, goal in stored.goals.items():
+            self.set_goal(name, goal)
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """While a reload plans around the present assignments, no slot may move."""
-        self.is_frozen = True
-        try:
-            yield
-        finally:
-            self.is_frozen = False
+    def goal_of(self, slot: str) -> Goal | None:
+        return self.goals.get(self.set_of.get(slot, ""))
+
+    def aim_of(self, slot: str) -> Blueprint | None:
+        goal = self.goal_of(slot)
+        return goal.aim[slot] if goal else self.blueprints.get(slot)
+
+    def wanted(self) -> dict[str, Blueprint]:
+        return wanted_plan(self.blueprints, self.goals.values())
 
     def context(self, relocate: Collection[str] = ()) -> Context:
+        """A slot that needs other GPUs takes free ones first, and those of a busy slot last."""
         context = self._node_file.state.context(self._config.node, self._gpus.inventory, relocate)
-        return replace(context, previous={n: b.assignment for n, b in self.blueprints.items()})
+        previous = {name: one.assignment for name, one in self.wanted().items()}
+        # No plan gives away a GPU that a slot both has and is to keep, except to that slot.
+        kept = self._claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
+        kept &= {gpu.uuid for one in previous.values() if not one.on_demand for gpu in one.gpus}
+        in_use = self._claims.gpus(lambda _: True) - kept
+        busy = self._claims.gpus(lambda claim: not self._is_idle(claim.slot)) - kept
+        return replace(context, previous=previous, avoided=(in_use, busy))
 
-    def apply(self, batch: Batch) -> None:
-        merged = self.blueprints | batch
-        self.blueprints = {name: blueprint for name, blueprint in merged.items() if blueprint}
-        self.commit()
+    def put(self, name: str, blueprint: Blueprint | None) -> None:
+        if blueprint:
+            self.blueprints[name] = blueprint
+        else:
+            del self.blueprints[name]
+
+    def set_goal(self, name: str, goal: Goal | None) -> None:
+        old = self.goals.pop(name, None) if goal is None else self.goals.get(name)
+        for slot in old.target.keys() - (goal.target if goal else {}).keys() if old else ():
+            del self.set_of[slot]
+            self._claim(slot, None, None)
+        if goal:
+            self.goals[name] = goal
+            self.set_of |= dict.fromkeys(goal.target, name)
+            for slot in goal.target:
+                aim = goal.aim[slot] if goal.is_under_way else None
+                self._claim(slot, aim, goal.good[slot] if goal.stage == "forward" else None)
+
+    def set_aim(self, blueprint: Blueprint) -> None:
+        name = self.set_of[blueprint.name]
+        goal = self.goals[name]
+        aim = goal.aim | {blueprint.name: blueprint}
+        self.set_goal(
+            name, changed(goal, good=aim) if goal.stage == "back" else changed(goal, target=aim)
+        )
+
+    def follow_move(self, old: Blueprint, new: Blueprint) -> None:
+        """A copy has got another place or survey, and so has a goal that meant just that copy."""
+        if goal := self.goal_of(old.name):
+
+            def moved(batch: Batch) -> Batch:
+                return batch | {old.name: new} if batch[old.name] == old else batch
+
+            goal = changed(goal, target=moved(goal.target), good=moved(goal.good))
+            self.set_goal(self.set_of[old.name], goal)
+
+    def _claim(self, slot: str, aim: Blueprint | None, way_back: Blueprint | None) -> None:
+        for kind, one in ((Kind.TARGET, aim), (Kind.WAY_BACK, way_back)):
+            self._claims.put(slot, 0, kind, promised(one.assignment) if one else None)
 
     def arrange(self, order: Iterable[str]) -> None:
         self.blueprints = {name: self.blueprints[name] for name in order if name in self.blueprints}
 
-    def set_journal(self, journal: Journal | None) -> None:
-        self.journal = journal
+    def name_routes(self, names: dict[int, str]) -> None:
+        if names != self.route_names:
+            self.route_names = names
+            self.commit()
 
     def add_drift(self, reasons: Mapping[str, str]) -> None:
         self.drift |= reasons
@@ -68,22 +116,12 @@ class PlanInForce:
     def clear_drift(self, slots: Collection[str]) -> None:
         self.drift = {name: why for name, why in self.drift.items() if name not in slots}
 
-    def begin_trials(self, slots: Collection[str], replaced: Batch) -> None:
-        """A slot that is on trial already keeps the last version that served."""
-        proven = {name: old for name, old in replaced.items() if name not in self.on_trial}
-        self.on_trial |= set(slots)
-        self.fallbacks = self.fallbacks | proven if self.on_trial else {}
-
-    def end_trials(self, slots: Collection[str]) -> None:
-        self.on_trial -= set(slots)
-        self.fallbacks = self.fallbacks if self.on_trial else {}
-
     def set_names(self) -> set[str]:
         """With those of slots that may come back: their file was empty or gone."""
         missing = {
             n for slot in self._node_file.state.missing for n in (slot, slot.rpartition("-")[0])
         }
-        return missing | {blueprint.set_name for blueprint in self.blueprints.values()}
+        return {*missing, *self.goals, *(one.set_name for one in self.blueprints.values())}
 
     def note_origins(self, config: Config) -> None:
         missing = self.missing(config, self._node_file.state.missing)
@@ -97,27 +135,33 @@ class PlanInForce:
         return await self._store.flush()
 
     def commit(self) -> None:
-        """Store it, with the journal and the drift."""
-        blueprints = self.blueprints
-        self._secrets.learn(blueprint.settings for blueprint in blueprints.values())
+        """Stores the plan and the goals. Launches and signals wait for that write."""
         record = InForce(
             run=self._run,
             boot_id=self._boot_id,
             node=self._config.node,
             inventory=self._gpus.inventory,
-            blueprints=blueprints,
-            journal=self.journal,
+            blueprints=self.blueprints,
+            goals=self.goals,
             drift=self.drift,
-            on_trial=tuple(sorted(self.on_trial)),
-            fallbacks=self.fallbacks,
+            routes=self.route_names,
         )
         self._store.save(self._path, record)
+        # A slot that a change adds or removes keeps its stop and its origin until that is settled.
+        batches = (
+            batch for g in self.goals.values() if g.is_under_way for batch in (g.good, g.target)
+        )
+        known = [
+            *(one for batch in batches for one in batch.values() if one),
+            *self.blueprints.values(),
+        ]
+        self._secrets.learn(blueprint.settings for blueprint in known)
         # Others may read the node's state, and the address of a model may hold a password.
-        sources = {name: b.survey.facts.source or "" for name, b in blueprints.items()}
+        sources = {name: b.survey.facts.source or "" for name, b in self.blueprints.items()}
         harmless = [name for name, text in sources.items() if self._secrets.redact(text) == text]
         self._node_file.set_slots(
-            {name: blueprint.assignment for name, blueprint in blueprints.items()},
-            {name: blueprints[name].survey for name in harmless},
+            {blueprint.name: blueprint.assignment for blueprint in known},
+            {name: self.blueprints[name].survey for name in harmless},
         )
 
     def forget(self) -> None:

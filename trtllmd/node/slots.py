@@ -3,28 +3,31 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
-from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import Pulse
 from trtllmd.common.text import suggest
 from trtllmd.node.errors import NotFound
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.slot.copy import Copy
+from trtllmd.plan.diff import is_same_version
+from trtllmd.slot.copy import Copy, Role
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.slot import Slot
-from trtllmd.state.records import Batch
 
 
 class Slots:
     """In config order, which `status` and `max_parallel_starts` follow."""
 
-    def __init__(self, plan: PlanInForce, new_slot: Callable[[Blueprint], Slot], tasks: Tasks):
-        self._plan, self._new_slot, self._tasks = plan, new_slot, tasks
+    def __init__(self, plan: PlanInForce, new_slot: Callable[[Blueprint], Slot]) -> None:
+        self._plan, self._new_slot = plan, new_slot
         self._slots: dict[str, Slot] = {}
         self._places: dict[str, int] = {}
         self._next_place = itertools.count()
         self._listeners: list[Callable[[], None]] = []
-        self._watchers: list[Callable[[], None]] = []
+        self._watchers: list[Callable[[Slot | None], None]] = []
+        self._order = {name: at for at, name in enumerate(plan.wanted())}
+        self._is_unsorted = False
+        self.on_demand: dict[str, None] = {}  # The names of those that are, in order.
+        self.unsettled: set[str] = set()  # Those that are leaving, or have several copies.
         self.changed = Pulse()
         self.closing = False
 
@@ -70,73 +73,105 @@ class Slots:
         return [
             copy
             for copy in self.copies()
-            if copy.launch and (held := copy.instance.held)
+            if copy.launch and (held := copy.held)
             if any(gpu.card == card for gpu in held.gpus)
         ]
 
     def begin(self, adopted: dict[str, Launch]) -> None:
-        """`adopted` is by lane."""
-        adopted, journal = dict(adopted), self._plan.journal
-        pending = journal.pending if journal and not journal.error else {}
+        """`adopted` is by lane. What becomes of further copies is for `decide` to say."""
+        adopted = dict(adopted)
         for blueprint in self._plan.blueprints.values():
             self._add(blueprint, adopted.pop(blueprint.lane_name, None))
         for launch in adopted.values():
             running, slot = launch.record.blueprint, self.get(launch.name)
             if slot is None:
-                self._remove(self._add(running, launch))
-            elif pending.get(launch.name) == running and not launch.record.stop_reason:
-                slot.begin_copy(running, launch)
+                self._add(running, launch).retire()
             else:
-                slot.adopt_old_copy(launch)
+                slot.add_copy(running, self._role_of(launch, slot), launch)
+        for slot in self:
+            self.note_change(slot)
 
-    def apply(self, batch: Batch, reason: str) -> None:
-        """Stored before any signal or launch, so the next daemon can finish it."""
-        self._plan.apply(batch)
-        for name, blueprint in batch.items():
-            slot = self.get(name)
-            if blueprint and slot:
-                slot.replace(blueprint, reason)
-            elif blueprint:
-                self._add(blueprint, None)
-            elif slot:
-                self._remove(slot)
-        self.note_change()
+    def _role_of(self, launch: Launch, slot: Slot) -> Role:
+        """A copy that is older than the active one may have requests, and a newer has none."""
+        record = launch.record
+        if record.stop_reason or (record.ready and record.number <= slot.shown_launch):
+            return Role.OLD
+        aim = self._plan.aim_of(slot.name)
+        is_aim = aim and aim.assignment.ports == launch.assignment.ports
+        return (
+            Role.MOVING
+            if not is_aim and is_same_version(slot.blueprint, record.blueprint)
+            else Role.NEW
+        )
 
-    def note_change(self) -> None:
+    def put(self, name: str, blueprint: Blueprint | None, reason: str) -> None:
+        """Puts the blueprint in force, or with None removes the slot."""
+        self._plan.put(name, blueprint)
+        if blueprint is None:
+            self[name].retire()
+        elif name in self._slots:
+            self[name].replace(blueprint, reason)
+        else:
+            self._add(blueprint, None)
+        self.note_change(self[name])
+
+    def move(self, copy: Copy, new: Blueprint) -> None:
+        """Gives a copy that is about to launch other GPUs, or a fresh survey."""
+        self._plan.follow_move(copy.blueprint, new)
+        if copy.role is Role.ACTIVE:
+            self._plan.put(new.name, new)
+        copy.move(new)
+
+    def forget(self, name: str) -> None:
+        self._slots.pop(name).forget()
+        del self._places[name]
+        self.unsettled.discard(name)
+        self.note_change(None)
+
+    def note_change(self, slot: Slot | None) -> None:
+        if slot:
+            is_settled = len(slot.copies) == 1 and not slot.leaving
+            (self.unsettled.discard if is_settled else self.unsettled.add)(slot.name)
+            if slot.blueprint.settings.on_demand and not slot.leaving:
+                self.on_demand[slot.name] = None
+            else:
+                self.on_demand.pop(slot.name, None)
         self.changed.fire()
         for watcher in self._watchers:
-            watcher()
+            watcher(slot)
 
-    def watch(self, on_change: Callable[[], None]) -> None:
+    def watch(self, on_change: Callable[[Slot | None], None]) -> None:
+        """It hears which slot has changed, or None if it is only the plan."""
         self._watchers.append(on_change)
 
     def arrange(self, order: Iterable[str]) -> None:
-        place = {name: at for at, name in enumerate(order)}
-        names = sorted(self._slots, key=lambda name: place.get(name, len(place)))
+        """Slots that a change adds later take their place in this order too."""
+        self._order = {name: at for at, name in enumerate(order)}
+        self._sort()
+
+    def settle(self) -> None:
+        """After a round of steps, which may have added slots or ended a goal."""
+        if self._is_unsorted:
+            self._sort()
+        self.note_change(None)
+
+    def close(self, reason: str, *, force: bool) -> None:
+        self.closing = True
+        for slot in self:
+            slot.shut_down(reason, force=force)
+        self.note_change(None)
+
+    def _sort(self) -> None:
+        order, self._is_unsorted = self._order, False
+        names = sorted(self._slots, key=lambda name: order.get(name, len(order)))
         self._slots = {name: self._slots[name] for name in names}
         self._places = {name: next(self._next_place) for name in names}
         self._plan.arrange(names)
         for listener in self._listeners:
             listener()
 
-    def close(self, reason: str, *, force: bool) -> None:
-        self.closing = True
-        for slot in self:
-            slot.leave(reason, force=force)
-
     def _add(self, blueprint: Blueprint, adopted: Launch | None) -> Slot:
         slot = self._slots[blueprint.name] = self._new_slot(blueprint)
-        self._places[blueprint.name] = next(self._next_place)
+        self._places[blueprint.name], self._is_unsorted = next(self._next_place), True
         slot.begin(adopted)
         return slot
-
-    def _remove(self, slot: Slot) -> None:
-        async def drop_when_stopped() -> None:
-            await slot.changed.until(lambda: not (slot.has_group and slot.leaving))
-            if slot.leaving and self.get(slot.name) is slot:
-                del self._slots[slot.name], self._places[slot.name]
-                slot.forget()
-                self.note_change()
-
-        slot.leave("it was removed from the config")
-        self._tasks.spawn(drop_when_stopped)

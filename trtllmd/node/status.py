@@ -6,14 +6,14 @@ from typing import Literal
 from trtllmd.allocation.assignment import AssignedGpu
 from trtllmd.common.folder_calls import NO_ANSWER
 from trtllmd.groups.base import Backend
+from trtllmd.node.changes.links import Links
 from trtllmd.node.fronts.fronts import Fronts
 from trtllmd.node.gpus.users import stray_warning
 from trtllmd.node.gpus.watch import GpuWatch
-from trtllmd.node.links import Links
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.sleep.checkpoints import Checkpoints
 from trtllmd.node.slots import Slots
-from trtllmd.slot.machine import ASLEEP, RUNNING, Phase
+from trtllmd.slot.machine import ASLEEP, RUNNING, SERVING, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.state.warnings import Warnings
 
@@ -53,13 +53,14 @@ class NodeStatus:
         return "none" if self._gpus.error and not self._needs_gpus else self._gpus.inventory.source
 
     def warnings(self) -> list[str]:
-        found, journal = self._warnings.messages, self._plan.journal
+        found = self._warnings.messages
         found += [f"{n}: {self.drift(n)}" for n in self._plan.drift if not self._slots.get(n)]
         if self._gpus.error and self._needs_gpus:
             found.append(f"the GPUs can't be watched: {self._gpus.error}")
-        if journal and journal.group:
-            going = "being undone" if journal.error else "under way"
-            found.append(f"a rollout of {journal.group} is {going}")
+        for name, goal in self._plan.goals.items():
+            if goal.is_under_way and any(goal.good.values()) and any(goal.target.values()):
+                going = "being undone" if goal.stage == "back" else "under way"
+                found.append(f"a rollout of {name} is {going}")
         return found
 
     def drift(self, slot: str) -> str | None:
@@ -80,6 +81,12 @@ class NodeStatus:
             found.append(f"{self._checkpoints.troubles[slot.name]}; it starts cold")
         if slot.name in self._fronts.closed:
             found.append("it takes no new request, and sleeps once the present ones have ended")
+        if slot.leaving and slot.phase in SERVING:
+            found.append("it was removed from the config, and stops once its requests have ended")
+        if (goal := self._plan.goal_of(slot.name)) and goal.stage == "untested":
+            found.append(
+                "its version is untested; if its next start fails, the last good one comes back"
+            )
         container = slot.current.survey.container
         is_limited = container.engine.limits_memory if container else self._backend.limits_memory
         if slot.current.settings.memory_max and not is_limited:
@@ -123,8 +130,8 @@ def next_step(slot: Slot) -> str | None:
     name = slot.name
     if slot.phase is Phase.FAILED and slot.next_try:
         return f"It tries again by itself; `trtllmctl start {name}` does not wait."
-    if slot.phase is Phase.STUCK and slot.lifecycle.reason.startswith("its container"):
-        return "The slot goes on by itself once its engine works again."
+    if slot.phase is Phase.STUCK and slot.current.settings.container:
+        return "The slot goes on by itself once its engine works again, and its processes are gone."
     return {
         Phase.STOPPED: f"Start it with `trtllmctl start {name}`.",
         **dict.fromkeys(ASLEEP, f"A request wakes it, as does `trtllmctl wake {name}`."),

@@ -2,7 +2,7 @@
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.allocation.names import lane_name
-from trtllmd.common.record import Record
+from trtllmd.common.record import Record, changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.containers.facts import ContainerFacts
 from trtllmd.models.facts import ModelFacts
@@ -53,6 +53,12 @@ class Blueprint(Record):
     def needs_pull(self) -> bool:
         container, facts = self.settings.container, self.survey.container
         return bool(container and container.pull == "missing" and facts and facts.needs_pull)
+
+    def in_place_of(self, other: "Blueprint") -> "Blueprint":
+        """Returns this blueprint on the other's GPUs and ports, and in its lane."""
+        own = self.assignment
+        assignment = changed(other.assignment, shared=own.shared, on_demand=own.on_demand)
+        return changed(self, assignment=assignment)
 
     def runtime(self) -> Runtime:
         return runtime_for(self.settings, self.survey.facts)

@@ -1,11 +1,12 @@
 """From a config to a blueprint for each slot. `check`, `plan`, `run` and `reload` all come here."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from trtllmd.allocation.allocate import allocate
 from trtllmd.allocation.assignment import Assignment
+from trtllmd.allocation.names import of_copy
 from trtllmd.allocation.request import Request
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.folder_calls import Call, Hung
@@ -37,6 +38,9 @@ class Context:
     known: Mapping[str, Survey] = field(default_factory=dict)  # each slot's last survey
     running: Mapping[str, Blueprint] = field(default_factory=dict)
     reserved_ports: Mapping[int, str] = field(default_factory=dict)  # whose each is
+    # GPUs to leave alone if that can be helped. Each set is tried before the next, smaller one.
+    avoided: Sequence[frozenset[str]] = ()
+    awaited: Collection[str] | None = None  # The slots whose slow survey is worth a wait, or all.
 
 
 @dataclass(frozen=True)
@@ -71,25 +75,12 @@ def replan(blueprints: Mapping[str, Blueprint], node: NodeSettings, context: Con
     return _place([(old.settings, old.survey) for old in blueprints.values()], node, context)
 
 
-def place_beside(
-    new: Blueprint, lane: int, others: Collection[Blueprint], node: NodeSettings, context: Context
-) -> Blueprint | str:
-    """On GPUs and ports that none of the `others` has; or why there is no room."""
-    taken = [other.assignment for other in others]
-    ports = {port: other.name for other in others for port in other.assignment.all_ports()}
-    context = replace(
-        context,
-        previous={new.name: Assignment(lane=lane)},
-        cordoned={gpu.card: "in use" for one in taken for gpu in one.gpus} | {**context.cordoned},
-        reserved_ports=ports | front_ports(other.settings for other in others),
-    )
-    placed = replan({new.name: new}, node, context).blueprints.get(new.name)
-    if placed is None:
-        return "its ports are pinned" if new.settings.ports else "the pool has too few ports"
-    if placed.assignment.unplaced:
-        is_pinned = isinstance(new.settings.gpus, tuple)
-        return "its GPUs are pinned" if is_pinned else "too few GPUs are free"
-    return placed
+def in_lane(blueprint: Blueprint, lane: int, node: NodeSettings, context: Context) -> Blueprint:
+    """Returns the blueprint with the file and MPI names of this lane."""
+    if blueprint.assignment.lane == lane:
+        return blueprint
+    names = of_copy(node, context.instance, blueprint.name, lane)
+    return changed(blueprint, assignment=changed(blueprint.assignment, **names))
 
 
 def resurvey(
@@ -117,13 +108,15 @@ def _look_at_all(config: Config, context: Context) -> dict[str, tuple[Survey, li
     for name, slot in config.slots.items():
         call = calls[name] = Call(name, partial(_look_at, slot, config.node, context))
         slow = slow or not call.ends_within(_SLOW_SURVEY)
-    looks, patience = {}, _SURVEY_PATIENCE
+    looks, patience, glance = {}, _SURVEY_PATIENCE, _SLOW_SURVEY
     for name, call in calls.items():
         slot, known = config.slots[name], context.known.get(name)
+        is_awaited = context.awaited is None or name in context.awaited
         try:
-            looks[name] = call.result(patience)
+            looks[name] = call.result(patience if is_awaited else glance)
         except Hung:
-            survey, patience = blind_survey(slot, config.node), 0
+            survey, glance = blind_survey(slot, config.node), 0
+            patience = 0 if is_awaited else patience
             survey = known if known and known.facts.source == survey.facts.source else survey
             message = f"{survey.facts.source or slot.workdir}, or another of its files, does not "
             problem = Problem(f"{message}answer. Is a mount hung?", severity=Severity.ABSENT)
@@ -166,6 +159,7 @@ def _place(
         cordoned=context.cordoned,
         relocate=context.relocate,
         visible=context.environ.get("CUDA_VISIBLE_DEVICES"),
+        avoided=context.avoided,
         reserved_ports={**context.reserved_ports, **front_ports(slot for slot, _ in surveyed)},
     )
     blueprints, problems = {}, list(allocation.problems)

@@ -48,6 +48,14 @@ def compare(old: Blueprint | None, new: Blueprint | None) -> Change:
     return Change(old.name, "removed")
 
 
+def is_same_version(old: Blueprint, new: Blueprint) -> bool:
+    """Whether both would be launched alike, if they were given the same GPUs and ports."""
+    asked = ("runtime", "gpus", "ports", "extra_ports", "cpus")
+    if any(getattr(old.settings, key) != getattr(new.settings, key) for key in asked):
+        return False
+    return compare(old, changed(new, assignment=old.assignment)).kind != "restarted"
+
+
 def edited_keys(old: SlotSettings, new: SlotSettings) -> tuple[str, ...]:
     differing = _differences(old.model_dump(), new.model_dump())
     keys = [

@@ -1,47 +1,140 @@
-"""One of a slot's instances, as commands and views see it."""
+"""One running copy of a slot's server: feeds the state machine, and performs its actions."""
 
-from typing import Literal
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+from functools import partial
+from typing import Protocol
 
-from trtllmd.common.tasks import Pulse
+from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.task_group import Tasks
+from trtllmd.common.tasks import AwakeTimer
+from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
+from trtllmd.diagnose.signatures import RetryRule
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import compare
+from trtllmd.slot import machine, proof
+from trtllmd.slot.drain import Withdraw, drain
 from trtllmd.slot.health.checker import HealthChecker
-from trtllmd.slot.history import SlotHistory
-from trtllmd.slot.instance import Instance
 from trtllmd.slot.launch import Launch
-from trtllmd.slot.machine import Lifecycle, Phase
+from trtllmd.slot.launcher import Launcher
+from trtllmd.slot.machine import Action, Input, Lifecycle, Phase, Retry, Step
+from trtllmd.slot.postmortem import Postmortem, ended_at
+
+_ALIVE = (*machine.RUNNING, *machine.KEPT)
+_TICK = 1.0  # one that comes as late again shows a pause
+
+NewChecker = Callable[
+    [Launch, Callable[[Input], None], Callable[[Failure], None], Callable[[], None]], HealthChecker
+]
+
+
+class Role(Enum):
+    ACTIVE = auto()  # It is the one in the plan, and the only one that its front sends requests to.
+    NEW = auto()  # It runs the slot's next version, and takes over if it proves itself.
+    MOVING = auto()  # It runs the present version on other GPUs, and takes over in the same way.
+    OLD = auto()  # It has been replaced, and finishes its requests.
+
+
+class Owner(Protocol):
+    """The slot, as its copy sees it."""
+
+    @property
+    def last_launch(self) -> int: ...
+
+    @property
+    def last_failure(self) -> Failure | None: ...
+
+    @property
+    def next_failure_is_first(self) -> bool:
+        """Of a run of failures."""
+
+    def on_launched(self, number: int) -> None: ...
+
+    def on_loaded(self, seconds: float) -> None: ...
+
+    def on_transition(self, copy: "Copy", before: Lifecycle, failure: Failure | None) -> None: ...
+
+    def on_proof(self) -> None:
+        """The proof of one of its copies has changed."""
+
+    def on_ended(self, launch: Launch) -> None:
+        """Before the lifecycle moves on. `on_cleared` comes after."""
+
+    def on_cleared(self, launch: Launch, reason: str) -> None: ...
+
+
+class Admission(Protocol):
+    """What a copy must ask the node."""
+
+    async def admit(self, copy: "Copy") -> None:
+        """Returns when it may launch, with nothing awaited since that was last true."""
+
+    async def is_blocked(self, copy: "Copy") -> bool: ...
+
+    def observe(self, copy: "Copy") -> None:
+        """Its lifecycle, or what it holds, has changed."""
+
+
+class Sleeper(Protocol):
+    """A way to take a group off its GPU and keep it. Each call returns why it failed, or None."""
+
+    async def suspend(self, launch: Launch, health: HealthChecker) -> str | None: ...
+
+    async def resume(
+        self, launch: Launch, health: HealthChecker, explain: Callable[[str], None]
+    ) -> str | None:
+        """`explain` hears what it waits for."""
 
 
 class Copy:
-    name: str
-    instance: Instance
-    history: SlotHistory
-    changed: Pulse
+    """It has at most one group at a time."""
 
-    @property
-    def lifecycle(self) -> Lifecycle:
-        return self.instance.lifecycle
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        owner: Owner,
+        role: Role,
+        *,
+        admission: Admission,
+        launcher: Launcher,
+        postmortem: Postmortem,
+        new_checker: NewChecker,
+        withdraw: Withdraw,
+        sleeper: Sleeper,
+        tasks: Tasks,
+    ) -> None:
+        self._owner, self._admission, self._launcher = owner, admission, launcher
+        self._postmortem, self._new_checker, self._tasks = postmortem, new_checker, tasks
+        self._withdraw, self._sleeper = withdraw, sleeper
+        self.name = blueprint.name
+        self.blueprint = blueprint  # what the next launch is made from
+        self.lifecycle = Lifecycle(since=time.monotonic())
+        self.role, self.role_since = role, self.lifecycle.since
+        self.proof = proof.PENDING
+        self.failure: Failure | None = None  # the last of its own launches
+        self.launch: Launch | None = None
+        self.health: HealthChecker | None = None
+        # Its server could not bind a port that had only closed connections on it.
+        self.awaits_clean_ports = False
+        self._starting: Assignment | None = None
+        self._proven_probes: dict[str, str] = {}  # a crash does not make a new probe proven
+        self._action: asyncio.Task[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._proof_timer: tuple[float, AwakeTimer] | None = None
+        self._is_time_up = False
 
     @property
     def phase(self) -> Phase:
         return self.lifecycle.phase
 
     @property
-    def wanted(self) -> bool:
-        return self.lifecycle.wanted
-
-    @property
-    def launch(self) -> Launch | None:
-        return self.instance.launch
-
-    @property
-    def health(self) -> HealthChecker | None:
-        return self.instance.health
-
-    @property
-    def blueprint(self) -> Blueprint:
-        """What the next launch is made from."""
-        return self.instance.blueprint
+    def lane(self) -> int:
+        """It stays the same for as long as the copy lasts."""
+        return self.blueprint.assignment.lane
 
     @property
     def current(self) -> Blueprint:
@@ -49,25 +142,284 @@ class Copy:
         return self.launch.record.blueprint if self.launch else self.blueprint
 
     @property
-    def last_launch(self) -> int:
-        return self.history.stored.launches
+    def held(self) -> Assignment | None:
+        """The GPUs and ports that it has now, from its admission until its group is gone."""
+        if self.launch and self._is_off_its_gpu:
+            return self.launch.assignment.without_gpus()
+        return self.launch.assignment if self.launch else self._starting
 
     @property
-    def last_failure(self) -> Failure | None:
-        return next(iter(self.history.stored.failures), None)
+    def _is_off_its_gpu(self) -> bool:
+        kept = self.launch.record.checkpoint if self.launch else None
+        return (
+            kept is not None
+            and kept.stage == "suspended"
+            and self.lifecycle.phase is not Phase.WAKING
+        )
 
+    def take_role(self, role: Role) -> None:
+        self.role, self.role_since = role, time.monotonic()
+        self._admission.observe(self)
 
-class OtherCopy(Copy):
-    """The new one, until it has proved itself; and then the old one, until it has drained."""
+    def begin(self, step: Step, adopted: Launch | None) -> None:
+        self.lifecycle, action = step
+        if adopted:
+            self._attach(adopted)
+        self._perform(action)
+        self._set_timer()
+        self._admission.observe(self)
+        if adopted and self.lifecycle.phase in _ALIVE:
+            self.replace(self.blueprint, "its config changed")
+        self._judge(proof.after_step(self.proof, step[0], self.lifecycle, None, self.blueprint))
 
-    def __init__(self, slot: Copy, instance: Instance, role: Literal["new", "old"]) -> None:
-        self.name, self.history, self.changed = slot.name, slot.history, slot.changed
-        self.instance, self.role = instance, role
-        self._failure: Failure | None = None
+    def replace(self, blueprint: Blueprint, reason: str) -> None:
+        """A running group is restarted only if it would now be launched differently."""
+        old, self.blueprint = self.blueprint, blueprint
+        if (kind := compare(old, blueprint).kind) == "restarted":
+            self._proven_probes = {}
+        if self.held is None and old.assignment.cache_dir != blueprint.assignment.cache_dir:
+            self._launcher.remove_cache(self.name, old.assignment)
+        if self.lifecycle.dormant and self.lifecycle.wanted and not blueprint.settings.on_demand:
+            self.feed(machine.RestartAsked(reason))
+        elif self.launch and self.lifecycle.phase in _ALIVE:
+            if compare(self.launch.record.blueprint, blueprint).kind == "restarted":
+                self.feed(machine.RestartAsked(reason))
+            else:
+                self.launch.update_settings(blueprint)
+                if old.settings.health != blueprint.settings.health:
+                    self.feed(machine.ProbesChanged())
+        elif self.lifecycle.wanted and kind != "untouched":
+            self.feed(machine.RestartAsked(reason))
+        self._admission.observe(self)
+        self._set_timer()
+        self._judge(proof.PENDING if kind == "restarted" else self.proof)
 
-    @property
-    def last_failure(self) -> Failure | None:
-        return self._failure
+    def move(self, blueprint: Blueprint) -> None:
+        """While it waits to be admitted: take other GPUs, or a model whose files have changed."""
+        self.blueprint = blueprint
+        self._admission.observe(self)
 
-    def note_failure(self, failure: Failure) -> None:
-        self._failure = failure
+    def remove_cache(self) -> None:
+        """For good, once it has no group."""
+        self._launcher.remove_cache(self.name, self.blueprint.assignment)
+
+    def fail(self, failure: Failure) -> None:
+        """End a running group that is beyond recovery."""
+        if self.launch and self.lifecycle.phase in _ALIVE:
+            self.launch.note_failure(failure)
+            self.feed(machine.Broke(failure.cause))
+
+    def feed(self, given: Input, failure: Failure | None = None) -> None:
+        """The only way in which the lifecycle moves. It never awaits, so inputs are serial."""
+        before = self.lifecycle
+        after, action = machine.step(before, given, self.blueprint.settings, time.monotonic())
+        if after == before and action is None:
+            return
+        self.lifecycle = after
+        if action:  # It cancels a launch that is under way.
+            self._starting = None
+        if self.launch:
+            self._record_ending(self.launch, before, action)
+            if action is Action.KILL and isinstance(given, machine.TimedOut):
+                self.launch.note_stop_warning(f"{after.reason}, and was killed")
+        self.failure = failure or self.failure
+        is_tried_anew = isinstance(given, machine.StartAsked | machine.RestartAsked)
+        so_far = proof.PENDING if is_tried_anew else self.proof
+        self._judge(proof.after_step(so_far, before, after, failure, self.blueprint))
+        self._admission.observe(self)
+        self._owner.on_transition(self, before, failure)
+        self._perform(action)
+        self._set_timer()
+
+    def _judge(self, found: proof.Proof | None = None) -> None:
+        """Sets the proof, which nothing else does. `found` is what a transition has made of it."""
+        found, launch = found or self.proof, self.launch
+        if launch and self.health:
+            rejection = self.health.inference.rejection
+            found = proof.while_serving(
+                found, self.lifecycle, launch, rejection, is_time_up=self._is_time_up
+            )
+        is_due = found.is_pending and self.phase in machine.SERVING
+        self._set_proof_timer(proof.time_allowed(launch) if launch and is_due else None)
+        if found != self.proof:
+            self.proof = found
+            self._owner.on_proof()
+
+    def _set_proof_timer(self, seconds: float | None) -> None:
+        def time_is_up() -> None:
+            self._is_time_up = True
+            self._judge()
+
+        if self._proof_timer and self._proof_timer[0] != seconds:
+            self._proof_timer[1].cancel()
+            self._proof_timer = None
+        if seconds is not None and self._proof_timer is None:
+            self._proof_timer = seconds, AwakeTimer(seconds, time_is_up)
+
+    def _record_ending(self, launch: Launch, before: Lifecycle, action: Action | None) -> None:
+        """So that the next daemon ends the group in the same way, and for the same reason."""
+        after = self.lifecycle
+        if action is Action.KILL_WITH_EVIDENCE and launch.record.condemned is None:
+            seconds = self.blueprint.settings.start_timeout
+            launch.note_failure(failures.start_timed_out(seconds, before.reason))
+        elif action is Action.DRAIN or (after.asked and before.phase in _ALIVE):
+            launch.note_stop(after.asked, began=after.since + after.delay)
+
+    def cancel_timers(self) -> None:
+        """For a daemon that leaves: the next one sets its own."""
+        self._set_proof_timer(None)
+        if self._timer:
+            self._timer.cancel()
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        due = machine.deadline(self.lifecycle, self.blueprint.settings)
+        if due is None:
+            return
+        now, loop = time.monotonic(), asyncio.get_running_loop()
+        if self.lifecycle.phase in machine.TIMED:
+            wake = min(due, now + _TICK)
+            self._timer = loop.call_later(wake - now, self._tick, max(wake, now), wake == due)
+        else:
+            self._timer = loop.call_later(due - now, self.feed, machine.TimedOut())
+
+    def _tick(self, expected: float, is_due: bool) -> None:
+        if (late := time.monotonic() - expected) > _TICK:
+            self.feed(machine.Paused(seconds=late + _TICK))
+        elif is_due:
+            self.feed(machine.TimedOut())
+        else:
+            self._set_timer()
+
+    def _perform(self, action: Action | None) -> None:
+        if action is None:
+            return
+        if self._action:
+            self._action.cancel()
+        jobs: dict[Action, Callable[[Launch, HealthChecker], Awaitable[None]]] = {
+            Action.AWAIT_READY: self._await_ready,
+            Action.WATCH: lambda _, health: health.watch(),
+            Action.DRAIN: partial(drain, self._withdraw),
+            Action.KILL_WITH_EVIDENCE: self._kill_with_evidence,
+            Action.SUSPEND: self._suspend,
+            Action.RESUME: self._resume,
+        }
+        launch, health = self.launch, self.health
+        if action is Action.LAUNCH:
+            self._action = self._tasks.spawn(self._launch)
+        elif launch and action is Action.KILL:
+            launch.group.kill()
+        elif launch and health and action in jobs:
+            self._action = self._tasks.spawn(
+                lambda: jobs[action](launch, health),
+                repeatable=action in (Action.AWAIT_READY, Action.WATCH),
+            )
+
+    async def _launch(self) -> None:
+        while (launch := await self._try_to_launch()) is None:
+            await asyncio.sleep(1)
+        launch.note_proven_probes(self._proven_probes)
+        self._attach(launch)
+        self._owner.on_launched(launch.record.number)
+        self.feed(machine.Launched("it is loading"))
+
+    async def _try_to_launch(self) -> Launch | None:
+        await self._admission.admit(self)
+        self._starting = self.blueprint.assignment
+        self._admission.observe(self)
+        try:
+            self.launch = await self._launcher.start(self.blueprint, self._owner.last_launch)
+        except OSError as error:
+            self.feed(machine.Blocked(f"it can't be launched until this is mended: {error}"))
+        finally:
+            if self._starting:
+                self._starting = None
+                self._admission.observe(self)
+        return self.launch
+
+    def _attach(self, launch: Launch) -> None:
+        self.launch, self.awaits_clean_ports, self._is_time_up = launch, False, False
+        health = self.health = self._new_checker(launch, self.feed, self.fail, self._judge)
+        self._tasks.spawn(lambda: self._follow(launch, health))
+
+    async def _await_ready(self, launch: Launch, health: HealthChecker) -> None:
+        if await health.await_ready():
+            now = time.monotonic()
+            launch.note_ready(now)
+            self._owner.on_loaded(now - launch.record.started)
+            self.feed(machine.Answered())
+
+    async def _suspend(self, launch: Launch, health: HealthChecker) -> None:
+        reason = self.lifecycle.reason
+        is_refused = await self._sleeper.suspend(launch, health)
+        self.feed(machine.RestartAsked(reason) if is_refused else machine.Suspended(reason))
+
+    async def _resume(self, launch: Launch, health: HealthChecker) -> None:
+        why = await self._sleeper.resume(launch, health, lambda s: self.feed(machine.Blocked(s)))
+        self.feed(machine.RestartAsked(f"it starts cold, as {why}") if why else machine.Answered())
+
+    async def _kill_with_evidence(self, launch: Launch, _: HealthChecker) -> None:
+        try:
+            await self._postmortem.keep_evidence(launch)
+            await launch.stored()
+        finally:
+            launch.group.kill()
+
+    async def _follow(self, launch: Launch, health: HealthChecker) -> None:
+        """From the launch until its whole group is gone, whatever else happens to the slot."""
+        await launch.group.ended()
+        self.feed(machine.Exited("its process has ended; clearing up after it"))
+        await launch.group.cleared(lambda why: self.feed(machine.Lingered(why)))
+        status = launch.group.status()
+        failure, cleared = None, machine.Cleared()
+        if launch.adopted and not (status.child or status.error or launch.record.ready):
+            cleared = machine.Cleared("its launch was cut short", Retry.FREE)
+        elif launch.record.stop_reason is None:
+            failure, cleared = await self._diagnose(launch, health)
+        else:
+            await self._postmortem.review_stop(launch)
+        is_first = bool(failure) and self._owner.next_failure_is_first
+        await self._launcher.tidy(launch, keep_log=is_first)
+        if launch.assignment.cache_dir not in ("", self.blueprint.assignment.cache_dir):
+            self._launcher.remove_cache(self.name, launch.assignment)
+        self._owner.on_ended(launch)
+        proven = launch.record.proven_probes
+        is_new = proven and compare(launch.record.blueprint, self.blueprint).kind == "restarted"
+        self._proven_probes = {} if is_new else proven
+        self.launch = self.health = None
+        self.feed(cleared, failure)
+        self._launcher.forget(launch)
+        self._owner.on_cleared(launch, cleared.reason)
+
+    async def _diagnose(
+        self, launch: Launch, health: HealthChecker
+    ) -> tuple[Failure | None, machine.Cleared]:
+        """The failure is None for an end that is no fault."""
+        failure, rule, clean = await self._postmortem.examine(launch, health.suspect_from)
+        retry = await self._retry(launch, failure, rule)
+        # FREE means that a process has the port.
+        is_unexplained = failure.id == failures.PORT_HELD and retry is not Retry.FREE
+        if is_unexplained and launch.port_lingered and launch.record.ready is None:
+            self.awaits_clean_ports = True
+            return None, machine.Cleared("it binds its port without SO_REUSEADDR", Retry.FREE)
+        ready, troubled = launch.record.ready, health.trouble_since or ended_at(launch)
+        cleared = machine.Cleared(
+            reason=failure.cause,
+            retry=retry,
+            clean=clean,
+            well_for=0.0 if ready is None else max(troubled - ready, 1e-9),
+            jitter=random.random(),
+        )
+        finished = clean and self.blueprint.settings.restart.policy != "always"
+        return None if finished else failure, cleared
+
+    async def _retry(self, launch: Launch, failure: Failure, rule: RetryRule) -> Retry:
+        """What a signature's rule means here. signatures.toml explains each."""
+        if rule in ("when-clear", "if-holder") and await self._admission.is_blocked(self):
+            return Retry.FREE
+        previous = self._owner.last_failure
+        repeated = bool(self.lifecycle.failures and previous and previous.id == failure.id)
+        had_gpus_alone = not (launch.shared_a_gpu or launch.assignment.shared)
+        hopeless = {"never": True, "once": repeated, "if-holder": had_gpus_alone}
+        return Retry.NEVER if hopeless.get(rule) else Retry.BOUNDED

@@ -101,12 +101,18 @@ class SlotHistory:
             message = f"{state}: {after.reason}" if after.reason else state
             self._events.add("state", message, slot=self._name, state=state)
 
+    def end_outage(self) -> None:
+        """Once another version has proved itself, a later failure begins a run of its own."""
+        if (old := self.stored.outage) and old.down_since is None:
+            self.stored = changed(self.stored, outage=changed(old, is_over=True))
+            self._save()
+
     def record_copy(
         self, role: str, before: Lifecycle, after: Lifecycle, failure: Failure | None
     ) -> None:
-        """Of the copy that is not the active one. Its failure is no outage."""
+        """Records a step of a copy that is not the active one. Its failure is no outage."""
         if failure:
-            failure = changed(failure, action="the old version serves on")
+            failure = changed(failure, action=f"that was its {role} copy, so the slot serves on")
             self.stored = changed(
                 self.stored, failures=(failure, *self.stored.failures)[:_FAILURES_KEPT]
             )

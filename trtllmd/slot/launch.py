@@ -105,7 +105,7 @@ class Launch:
         """Before something that the next daemon must not find unexplained."""
         await first(self._store.flush(), timeout=_STORE_PATIENCE)
 
-    def is_on_trial(self, kind: ProbeKind) -> bool:
+    def is_probe_unproven(self, kind: ProbeKind) -> bool:
         """A reload has changed this probe, and it has not passed since."""
         proven = self.record.proven_probes.get(kind)
         health = self.record.blueprint.settings.health
@@ -128,7 +128,7 @@ class Launch:
     def note_stop(self, reason: str | None, began: float) -> None:
         self._update(changed(self.record, stop_reason=reason, stop_began=began))
 
-    def note_sequel(self, *, stays_down: bool, dormant: bool) -> None:
+    def note_what_follows(self, *, stays_down: bool, dormant: bool) -> None:
         self._update(changed(self.record, stays_down=stays_down, dormant=dormant))
 
     def note_checkpoint(self, checkpoint: Checkpoint | None) -> None:

@@ -1,9 +1,9 @@
-"""The lifecycle of an instance, as a pure function: (state, input, now) -> (state, action).
+"""The lifecycle of a copy, as a pure function: (state, input, now) -> (state, action).
 
 The rules:
 - What the operator wants (`wanted`) is kept apart from what is (`phase`).
 - A group exists from `Launched` to `Cleared`. Only `Cleared` leaves the phases that have one, so
-  an instance never has two.
+  a copy never has two.
 - An end that was asked for is no failure. Nor is an unmet precondition.
 - A group that was stable restarts at once. Otherwise the backoff doubles, and `max_failures` in
   a row, or one hopeless cause, hold the slot in FAILED. Unless the cause was hopeless, it then
@@ -66,6 +66,8 @@ AT_REST = (Phase.STOPPED, Phase.BACKOFF, Phase.FAILED)
 PREPARING = (Phase.CHECKING, Phase.WAITING)
 ASLEEP = (Phase.SLEEPING, Phase.SUSPENDED)
 KEPT = (Phase.SUSPENDING, Phase.SUSPENDED, Phase.WAKING)  # its group can't answer
+# An obstacle on the host that lasts this long is reported, and fails a version that is on trial.
+OBSTACLE_TIMEOUT = 5.0
 TIMED = (Phase.LOADING, Phase.DRAINING)  # their deadline kills
 
 
@@ -108,6 +110,17 @@ class Lifecycle:
     gave_up: bool = False  # FAILED by `max_failures`, of a cause that may pass
     dormant: bool = False  # it is to hold no GPU until it is woken
     paused: float = 0.0  # how much of the time in this phase does not count
+
+    @property
+    def is_awake(self) -> bool:
+        """Whether it runs or is on its way up. An on-demand slot keeps its turn through a crash."""
+        return self.wanted and not self.dormant and self.phase is not Phase.FAILED
+
+    @property
+    def needs_operator(self) -> bool:
+        """Whether it waits for something that may not pass by itself."""
+        waits_for_host = self.phase is Phase.WAITING and self.waits_for is WaitsFor.HOST
+        return waits_for_host or self.phase is Phase.STUCK
 
     @property
     def awaits_turn(self) -> bool:
@@ -217,7 +230,8 @@ def step(state: Lifecycle, given: Input, settings: SlotSettings, now: float) -> 
     if rule is None:
         return state, None
     after, action = rule.handler(state, given, settings)
-    return (after if after.phase is state.phase else replace(after, since=now, paused=0)), action
+    is_same = after.phase is state.phase and after.needs_operator == state.needs_operator
+    return (after if is_same else replace(after, since=now, paused=0)), action
 
 
 def deadline(state: Lifecycle, settings: SlotSettings) -> float | None:
@@ -299,7 +313,8 @@ def _explain(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
 
 
 def _stop(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
-    return _rest(replace(state, wanted=False, failures=0), Phase.STOPPED, given.reason)
+    stopped = replace(state, wanted=False, failures=0, finished=False)
+    return _rest(stopped, Phase.STOPPED, given.reason)
 
 
 def _note_command(state: Lifecycle, given: Input, settings: SlotSettings) -> Step:
@@ -383,7 +398,7 @@ RULES = (
     _move(SERVING, Faltered, Phase.UNHEALTHY),
     _move((Phase.UNHEALTHY,), Answered, Phase.READY),
     Rule(RUNNING, (ProbesChanged,), _probe_anew),
-    _move(RUNNING, Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
+    _move((*RUNNING, *KEPT), Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
     _move(RUNNING, Exited, Phase.KILLING, Action.REST),
     Rule(RUNNING, (StopAsked, RestartAsked), _drain, (Phase.DRAINING,)),
     Rule((*RUNNING, Phase.DRAINING), (Forced,), _force, (Phase.KILLING,)),

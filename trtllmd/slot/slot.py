@@ -1,53 +1,91 @@
-"""A slot: a name in the config, with its history, its commands and the instance that serves it."""
+"""A slot: a name in the config, with its history, its commands and its copies."""
 
 import time
 from collections.abc import Callable
+from typing import Literal
 
 from trtllmd.common.tasks import Pulse
 from trtllmd.diagnose.failures import Failure
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.spec import LaunchSpec
 from trtllmd.slot import machine, resume
-from trtllmd.slot.copy import Copy, OtherCopy
+from trtllmd.slot.copy import Copy, Owner, Role
+from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.history import SlotHistory
 from trtllmd.slot.hooks import Hooks
-from trtllmd.slot.instance import Instance, Owner
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import Lifecycle, Phase
 from trtllmd.state.node_file import NodeFile
 
 
-class Slot(Copy):
-    """Implements `Owner`. As a `Copy` it is its active instance."""
+class Slot:
+    """Implements `Owner`. Its state, as users see it, is that of its first copy."""
 
     def __init__(
         self,
         blueprint: Blueprint,
         history: SlotHistory,
-        new_instance: Callable[[Blueprint, Owner], Instance],
+        new_copy: Callable[[Blueprint, Owner, Role], Copy],
         hooks: Hooks,
         node_file: NodeFile,
-        on_change: Callable[[], None],
+        on_change: Callable[["Slot"], None],
     ) -> None:
         self.name = blueprint.name
         self.history = history
-        self.instance = new_instance(blueprint, self)
-        self.other: OtherCopy | None = None
+        self.copies = [new_copy(blueprint, self, Role.ACTIVE)]
         self.changed = Pulse()
-        self._new_instance = new_instance
+        self._new_copy = new_copy
         self.leaving = False  # it was removed from the config, or the daemon is stopping
+        self._was_wanted = False  # before it began to leave
         self._hooks, self._node_file, self._on_change = hooks, node_file, on_change
         self._spec: tuple[Blueprint, LaunchSpec] | None = None
 
     # What it is doing
 
     @property
-    def copies(self) -> list[Copy]:
-        return [self, self.other] if self.other else [self]
+    def active(self) -> Copy:
+        return self.copies[0]
 
     @property
-    def has_new_copy(self) -> bool:
-        return bool(self.other and self.other.role == "new" and self.other.wanted)
+    def lifecycle(self) -> Lifecycle:
+        return self.active.lifecycle
+
+    @property
+    def phase(self) -> Phase:
+        return self.active.phase
+
+    @property
+    def wanted(self) -> bool:
+        return self.lifecycle.wanted
+
+    @property
+    def launch(self) -> Launch | None:
+        return self.active.launch
+
+    @property
+    def health(self) -> HealthChecker | None:
+        return self.active.health
+
+    @property
+    def blueprint(self) -> Blueprint:
+        """What the next launch is made from."""
+        return self.active.blueprint
+
+    @property
+    def current(self) -> Blueprint:
+        """What runs now, or else what will."""
+        return self.active.current
+
+    @property
+    def last_launch(self) -> int:
+        return self.history.stored.launches
+
+    @property
+    def last_failure(self) -> Failure | None:
+        return next(iter(self.history.stored.failures), None)
+
+    def copy_in(self, lane: int) -> Copy:
+        return next(copy for copy in self.copies if copy.lane == lane)
 
     @property
     def running_launches(self) -> list[int]:
@@ -98,76 +136,63 @@ class Slot(Copy):
                 on_demand=settings.on_demand is not None,
                 now=now,
             )
-        self.instance.begin(step, adopted)
+        self.active.begin(step, adopted)
 
     def start(self, reason: str) -> None:
-        self.instance.feed(machine.StartAsked(reason))
+        self.active.feed(machine.StartAsked(reason))
 
     def stop(self, reason: str) -> None:
-        for copy in self.copies:
-            copy.instance.feed(machine.StopAsked(reason))
+        for copy in list(self.copies):
+            copy.feed(machine.StopAsked(reason))
 
     def restart(self, reason: str) -> None:
-        self.instance.feed(machine.RestartAsked(reason))
+        self.active.feed(machine.RestartAsked(reason))
 
     def replace(self, blueprint: Blueprint, reason: str) -> None:
-        self.instance.replace(blueprint, reason)
-        if self.leaving:  # removed, and added again while it drains
+        self.active.replace(blueprint, reason)
+        if self.leaving:  # removed, and added again before it was forgotten
             self.leaving = False
-            if blueprint.settings.autostart:
+            self.active.take_role(Role.ACTIVE)
+            if (blueprint.settings.autostart or self._was_wanted) and not self._stopped:
                 self.start(reason)
 
-    def leave(self, reason: str, *, force: bool = False) -> None:
-        """Stop, without that being remembered: the next run starts the slot as usual."""
+    def retire(self) -> None:
+        """Takes the slot out of service for good. Its server may first finish its requests."""
+        self.leaving, self._was_wanted = True, self.wanted
+        self.active.take_role(Role.OLD)
+
+    def shut_down(self, reason: str, *, force: bool) -> None:
+        """Stops, without that being remembered: the next run starts the slot as usual."""
         self.leaving = True
-        for copy in self.copies:
-            copy.instance.feed(machine.Forced(reason) if force else machine.StopAsked(reason))
+        for copy in list(self.copies):
+            copy.feed(machine.Forced(reason) if force else machine.StopAsked(reason))
 
     def forget(self) -> None:
         """Remove all that is kept of it but its logs."""
         self.history.forget()
-        self.instance.remove_cache()
+        self.active.remove_cache()
 
-    # A second copy
+    # Further copies
 
-    def begin_copy(self, blueprint: Blueprint, adopted: Launch | None = None) -> OtherCopy:
-        """In the other lane. It takes no traffic."""
-        copy = self.other = OtherCopy(self, self._new_instance(blueprint, self), "new")
-        now = time.monotonic()
+    def add_copy(self, blueprint: Blueprint, role: Role, adopted: Launch | None = None) -> None:
+        """Starts or adopts a copy in a lane of its own. It gets no requests."""
+        copy, now = self._new_copy(blueprint, self, role), time.monotonic()
+        self.copies.append(copy)
         if adopted:
             self.history.adopted(adopted.record.number)
-            copy.instance.begin(resume.with_group(None, adopted.record, now), adopted)
+            copy.begin(resume.with_group(None, adopted.record, now), adopted)
         else:
-            copy.instance.begin(machine.launch(Lifecycle(since=now, wanted=True)), None)
-        return copy
+            copy.begin(machine.launch(Lifecycle(since=now, wanted=True)), None)
 
-    def adopt_old_copy(self, adopted: Launch) -> None:
-        self.begin_copy(adopted.record.blueprint, adopted)
-        assert self.other
-        self.other = OtherCopy(self, self.other.instance, "old")
-        self.drop_copy("it is not the version in force")
+    def promote(self, copy: Copy) -> None:
+        """Makes this copy the active one. The one before it becomes an old copy."""
+        old = self.active
+        self.copies = [copy, *(other for other in self.copies if other is not copy)]
+        old.take_role(Role.OLD)
+        copy.take_role(Role.ACTIVE)
+        self.on_transition(copy, old.lifecycle, None)
 
-    def drop_copy(self, reason: str) -> None:
-        if self.other:
-            self.other.instance.feed(machine.StopAsked(reason))
-
-    def promote(self) -> None:
-        """The new copy becomes the active one, and the old one drains."""
-        assert self.other
-        old, self.instance = self.instance, self.other.instance
-        self.other = OtherCopy(self, old, "old")
-        self.on_transition(self.instance, old.lifecycle, None)
-        self.drop_copy("the new copy has taken over")
-        self._forget_stopped_copy()
-
-    def _forget_stopped_copy(self) -> None:
-        if self.other and self.other.phase is Phase.STOPPED:
-            self.other = None
-
-    # News from its instances
-
-    def is_active(self, instance: Instance) -> bool:
-        return instance is self.instance
+    # News from its copies
 
     def on_launched(self, number: int) -> None:
         self.history.launched(number)
@@ -175,18 +200,23 @@ class Slot(Copy):
     def on_loaded(self, seconds: float) -> None:
         self.history.loaded(seconds)
 
-    def on_transition(self, instance: Instance, before: Lifecycle, failure: Failure | None) -> None:
-        after, settings = instance.lifecycle, self.blueprint.settings
-        self._note_sequel()
-        if self.is_active(instance):
+    def on_transition(self, copy: Copy, before: Lifecycle, failure: Failure | None) -> None:
+        after, settings = copy.lifecycle, self.blueprint.settings
+        self._note_what_follows()
+        if copy is self.active:
             self.history.record(before, after, failure, settings, save_lifecycle=not self.leaving)
-        elif self.other:
-            if failure:
-                self.other.note_failure(failure)
-            self.history.record_copy(self.other.role, before, after, failure)
-            self._forget_stopped_copy()
+        else:
+            self.history.record_copy(shown_role(copy), before, after, failure)
+            if after.phase is Phase.STOPPED and not after.finished:
+                self.copies.remove(copy)
+        self._announce()
+
+    def on_proof(self) -> None:
+        self._announce()
+
+    def _announce(self) -> None:
         self.changed.fire()
-        self._on_change()
+        self._on_change(self)
 
     def on_ended(self, launch: Launch) -> None:
         if warning := launch.record.stop_warning:
@@ -195,15 +225,19 @@ class Slot(Copy):
     def on_cleared(self, launch: Launch, reason: str) -> None:
         self._hooks.call("post_stop", launch.record.blueprint, self.history.stop_event(reason))
 
-    def _note_sequel(self) -> None:
-        """What the slot does once a stop is over. A retired copy's record says it too: that may
-        be the only group which the next daemon finds."""
+    def _note_what_follows(self) -> None:
+        """Stores what the slot does once a stop is over, for a daemon that finds only its group."""
         stays_down = self._stopped if self.leaving else not self.wanted
         for copy in self.copies:
             if copy.launch and copy.lifecycle.asked:
-                copy.launch.note_sequel(stays_down=stays_down, dormant=self.lifecycle.dormant)
+                copy.launch.note_what_follows(stays_down=stays_down, dormant=self.lifecycle.dormant)
 
     @property
     def _stopped(self) -> bool:
         """By an operator."""
         return self.name in self._node_file.state.stopped
+
+
+def shown_role(copy: Copy) -> Literal["new", "old"]:
+    """Returns what users call a copy that is not the active one."""
+    return "old" if copy.role is Role.OLD else "new"

@@ -6,16 +6,12 @@ from dataclasses import dataclass, replace
 from trtllmd.common.units import format_duration
 from trtllmd.diagnose.failures import Failure
 from trtllmd.slot import machine
-from trtllmd.slot.copy import Copy
-from trtllmd.slot.health.verdict import Verdict
 from trtllmd.slot.launch import Launch
-from trtllmd.slot.machine import Phase, WaitsFor
+from trtllmd.slot.machine import Phase
+from trtllmd.slot.slot import Slot
 
-# An obstacle that lasts this long needs an operator, who should be told.
-_WAITING_PATIENCE = 5.0
 # Without a health route a slot is ready once it runs, even if it is about to exit.
 _SETTLE_SECONDS = 0.3
-_ROLLOUT_SETTLE_SECONDS = 2.0
 _BUSY_SECONDS = 10.0
 
 
@@ -29,73 +25,62 @@ class Result:
     warning: str | None = None  # about the stop that came first
 
 
-def result(slot: Copy, ok: bool, reason: str = "", failure: Failure | None = None) -> Result:
+def result(slot: Slot, ok: bool, reason: str = "", failure: Failure | None = None) -> Result:
     return Result(slot.name, ok, slot.phase.state, reason or slot.lifecycle.reason, failure)
 
 
-async def until_up(slot: Copy, *, prove: bool = False) -> Result:
-    """The end of the present or next start. A rollout's must `prove` more."""
+async def until_up(slot: Slot) -> Result:
+    """Waits for the end of the present or next start."""
     leaving = None if slot.phase in machine.RUNNING else slot.launch
-    return _with_warning(await _until_up(slot, prove), leaving)
+    return _with_warning(await _until_up(slot), leaving)
 
 
-async def _until_up(slot: Copy, prove: bool) -> Result:
+async def _until_up(slot: Slot) -> Result:
     current = slot.launch if slot.phase in (*machine.RUNNING, *machine.KEPT) else None
     awaited = current.record.number if current else slot.last_launch + 1
     served = blocked = 0.0
     while True:
-        lifecycle, failure = slot.lifecycle, slot.last_failure
-        held = time.monotonic() - lifecycle.since
-        if failure and failure.launch >= awaited and not is_of_new_copy(failure, slot):
+        lifecycle, failure = slot.lifecycle, slot.active.failure
+        if failure and failure.launch >= awaited:
             return result(slot, False, failure.cause, failure)
         if lifecycle.phase is Phase.FAILED:
-            return result(slot, False, failure=failure)
+            return result(slot, False, failure=slot.last_failure)
         if not lifecycle.wanted:  # a stop took over, or a one-off command has finished
-            return result(slot, lifecycle.finished and not prove)
-        if lifecycle.phase in machine.ASLEEP:
-            return result(slot, True)
-        if lifecycle.phase is Phase.READY and _has_settled(slot, held, prove):
+            return result(slot, lifecycle.finished)
+        if lifecycle.phase in machine.ASLEEP or _is_up(slot):
             return result(slot, True)
         limit = slot.blueprint.settings.start_timeout
         if served > limit:  # its queue never empties
             late = f"its probes did not pass within start_timeout ({format_duration(limit)})"
             return result(slot, False, late)
-        needs_operator = lifecycle.phase is Phase.WAITING and lifecycle.waits_for is WaitsFor.HOST
-        is_blocked = needs_operator or lifecycle.phase is Phase.STUCK
-        if is_blocked and blocked > _WAITING_PATIENCE:
+        is_blocked = lifecycle.needs_operator
+        if is_blocked and blocked > machine.OBSTACLE_TIMEOUT:
             return result(slot, False, f"{lifecycle.reason}; it starts by itself once that clears")
+        # A change of the proof is signalled. The timeout is only for the limits in time.
         is_serving, began = lifecycle.phase in machine.SERVING, time.monotonic()
-        pause = 0.05 if is_serving and held < _BUSY_SECONDS else 0.5
-        await slot.changed.wait(pause if is_serving or is_blocked else None)
-        passed = min(time.monotonic() - began, 2 * pause)  # more would be a pause of the machine
-        served, blocked = (served + passed) * is_serving, (blocked + passed) * is_blocked
+        await slot.changed.wait(_SETTLE_SECONDS if is_serving or is_blocked else None)
+        passed = min(time.monotonic() - began, 1.0)  # more would be a pause of the machine
+        served, blocked = (
+            served + passed if is_serving else 0,
+            blocked + passed if is_blocked else 0,
+        )
 
 
-def rejects_probe(slot: Copy) -> bool:
-    """It refused the first inference, and that was no guess of ours."""
-    probe = slot.blueprint.spec().probes.inference
-    is_rejected = slot.health and slot.health.first_inference is Verdict.REJECTED
-    return bool(is_rejected and probe and not probe.guessed)
+def _is_up(slot: Slot) -> bool:
+    """A start asks less of a server than a change of version does."""
+    proof, launch, health = slot.active.proof, slot.launch, slot.health
+    if slot.phase is not Phase.READY or launch is None or health is None:
+        return False
+    if proof.has_passed or proof.rejects_probe:
+        return True
+    held = time.monotonic() - slot.lifecycle.since
+    if launch.spec.probes.inference:
+        # Clients may have filled its queue before the probe came. Their tokens show that it works.
+        return held > _BUSY_SECONDS and health.metrics.advances > 1
+    return held >= _SETTLE_SECONDS
 
 
-def is_of_new_copy(failure: Failure, slot: Copy) -> bool:
-    """A later launch than the one that runs can only have been beside it."""
-    return slot.launch is not None and failure.launch > slot.launch.record.number
-
-
-def _has_settled(slot: Copy, held: float, prove: bool) -> bool:
-    """Many a server answers its health route, and dies of its first request."""
-    assert slot.launch and slot.health
-    probes = slot.launch.spec.probes
-    if probes.inference:
-        # Clients may have filled its queue first. Then their tokens will do, though not as proof.
-        serves_others = held > _BUSY_SECONDS and slot.health.metrics.advances > 1 and not prove
-        return slot.health.first_inference is not None or serves_others
-    settle = _ROLLOUT_SETTLE_SECONDS if prove else _SETTLE_SECONDS
-    return probes.ready_path is not None or held >= settle
-
-
-async def until_down(slot: Copy) -> Result:
+async def until_down(slot: Slot) -> Result:
     launch = slot.launch
     await slot.changed.until(
         lambda: slot.launch is not launch or launch is None or slot.phase is Phase.STUCK
@@ -107,12 +92,12 @@ def _with_warning(found: Result, stopped: Launch | None) -> Result:
     return replace(found, warning=stopped.record.stop_warning) if stopped else found
 
 
-def is_decided(slot: Copy) -> bool:
+def is_decided(slot: Slot) -> bool:
     """Whether waiting longer can't change if the slot is ready."""
     return slot.phase in (Phase.READY, Phase.FAILED, *machine.ASLEEP) or not slot.wanted
 
 
-def present_result(slot: Copy) -> Result:
+def present_result(slot: Slot) -> Result:
     ready = slot.phase in (Phase.READY, *machine.ASLEEP)
     troubled = slot.phase in (Phase.FAILED, Phase.BACKOFF)
     return result(slot, ready, failure=slot.last_failure if troubled else None)

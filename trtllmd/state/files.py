@@ -33,7 +33,7 @@ def load(path: Path, kind: type[S], warn: Callable[[str], None] | None = None) -
         text = path.read_bytes()
         content = json.loads(text)
         check_format(path, content["format"])
-        return migrated(kind.model_validate(content))
+        return migrated(kind, content)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:

@@ -5,7 +5,7 @@ these hold, needs a FORMAT that no release has used: that one it refuses, and le
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from trtllmd.allocation.assignment import Assignment
@@ -19,7 +19,7 @@ from trtllmd.groups.base import GroupId, ProcessId
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.build import Context
 
-FORMAT = 2
+FORMAT = 3
 
 # New blueprints by slot name. None removes the slot.
 Batch = dict[str, Blueprint | None]
@@ -33,6 +33,7 @@ class Cordon(Record):
     reason: str
     time: float
     by_hand: bool
+    drains: bool = False  # Servers leave the card now, and not at their next start.
 
 
 class NodeState(Stored):
@@ -166,16 +167,42 @@ class Forwarded(Stored):
     positions: dict[str, dict[str, tuple[int, int, int]]] = {}
 
 
-class Journal(Record):
-    """A reload or rollout under way, complete enough for the next daemon to finish it."""
+class Goal(Record):
+    """What is wanted of one replica set, for as long as that differs from what is known to work.
 
-    pending: Batch = {}
-    rolling: tuple[str, ...] = ()  # slots that change one at a time
-    forced: tuple[str, ...] = ()  # those that restart even if nothing has changed
-    drift: str | None = None  # why what is pending is not the config on disk
-    group: str | None = None  # the replica set whose turn it is
-    done: tuple[Batch, ...] = ()  # what each step of the present set replaced
-    error: str | None = None  # a step failed, and `done` is being put back
+    Its stage is `forward` while the target is being put in force, and `back` once the target has
+    been given up. It is `untested` if the target is in force, but no slot was awake to prove it.
+    """
+
+    target: Batch
+    good: Batch  # What the target replaces, for the same slots.
+    has_served: bool  # Without this, `good` is not worth going back to.
+    stage: Literal["forward", "back", "untested"] = "forward"
+    error: str | None = None  # Why the target was given up.
+    on_trial: tuple[str, ...] = ()  # The slots whose proof decides this stage.
+    forced: tuple[str, ...] = ()  # The slots that must restart although nothing has changed.
+    command: int = 0  # It is the same in all the goals that one command wrote.
+    how: str = "reload"
+    uid: int | None = None
+    # The drift to restore on the way back. None if the target is the config on disk.
+    earlier_drift: dict[str, str] | None = None
+
+    @property
+    def aim(self) -> Batch:
+        """What the slots are heading for now."""
+        return self.good if self.stage == "back" else self.target
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.stage != "untested"
+
+
+def wanted_plan(in_force: Mapping[str, Blueprint], goals: Iterable[Goal]) -> dict[str, Blueprint]:
+    """Returns the plan as it will be once every goal is met."""
+    plan: Batch = {**in_force}
+    for goal in goals:
+        plan |= goal.aim
+    return {name: blueprint for name, blueprint in plan.items() if blueprint}
 
 
 class InForce(Stored):
@@ -186,7 +213,6 @@ class InForce(Stored):
     node: NodeSettings
     inventory: Inventory
     blueprints: dict[str, Blueprint] = {}
-    journal: Journal | None = None
+    goals: dict[str, Goal] = {}  # by replica set
     drift: dict[str, str] = {}
-    on_trial: tuple[str, ...] = ()  # slots that served, and whose new version has yet to
-    fallbacks: Batch = {}  # what the reloads that put them on trial replaced
+    routes: dict[int, str] = {}  # HAProxy's name for each front, by its port

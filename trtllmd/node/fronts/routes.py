@@ -1,72 +1,123 @@
-"""What each front should do now, as it follows from the slots. No I/O."""
+"""What each front should do now, as it follows from the slots and the goals. No I/O.
+
+A front belongs to its port. It stays as it was, and with the set that had it, until the change that
+moves it has proved itself.
+"""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from trtllmd.common.net import reach
 from trtllmd.config.settings import SlotSettings
+from trtllmd.decide.ties import ports_of
 from trtllmd.front.routes import Route, Server
+from trtllmd.slot.copy import Copy
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import SERVING, Phase
 from trtllmd.slot.slot import Slot
+from trtllmd.state.records import Goal
 
 _RETRY_AFTER = 5
+
+
+class Front(NamedTuple):
+    port: int
+    settings: SlotSettings
+    sets: tuple[str, ...]  # The one that has it, and any that take its place.
+    is_changing: bool
 
 
 def server_name(launch: Launch) -> str:
     return f"{launch.name}.{launch.record.number}"
 
 
-def awaits_proof(slot: Slot) -> bool:
-    """It is up, but has yet to answer an inference probe."""
-    launch = slot.launch
-    if launch is None or slot.phase not in SERVING or launch.spec.probes.inference is None:
+def is_routable(copy: Copy) -> bool:
+    """Whether it is up, and has answered its inference probe if it has one."""
+    if copy.launch is None or copy.phase not in SERVING:
         return False
-    return launch.record.first_inference == "due" and not launch.is_on_trial("inference")
+    return copy.launch.spec.probes.inference is None or not copy.proof.is_pending
+
+
+def fronts_of(slots: Collection[Slot], goals: Mapping[str, Goal]) -> list[Front]:
+    changing = {name: goal for name, goal in goals.items() if goal.is_under_way}
+    owners = [one for goal in changing.values() for one in goal.good.values() if one]
+    owners += (s.blueprint for s in slots if not (s.leaving or s.blueprint.set_name in changing))
+    owners += (one for goal in changing.values() for one in goal.target.values() if one)
+    owners += (slot.blueprint for slot in slots if slot.leaving)
+    fronts: dict[str, Front] = {}
+    taken: set[int] = set()
+    for owner in owners:
+        name, settings = owner.set_name, owner.settings
+        if (
+            settings.front
+            and name not in fronts
+            and taken.isdisjoint(settings.front_ports.values())
+        ):
+            taken.update(settings.front_ports.values())
+            # A set that is renamed has no replica left once its last has made room for the new.
+            is_removed = name in changing and not any(changing[name].target.values())
+            port, takers = settings.front.port, changing.items() if is_removed else ()
+            heirs = [other for other, goal in takers if port in ports_of(goal.target)]
+            fronts[name] = Front(port, settings, (name, *heirs), name in goals)
+    return list(fronts.values())
+
+
+def route_names(
+    fronts: list[Front], known: Mapping[int, str], by_set: Mapping[str, str]
+) -> dict[int, str]:
+    """HAProxy holds requests under a route's name, so a port keeps it through any change."""
+    names = {front.port: known[front.port] for front in fronts if front.port in known}
+    for front in fronts:
+        if front.port not in names:
+            name = by_set.get(front.sets[0], front.sets[0])
+            while name in names.values():
+                name += f"-{front.port}"
+            names[front.port] = name
+    return names
 
 
 def route_of(
     name: str,
-    settings: SlotSettings,
+    front: Front,
     members: Iterable[Slot],
     closed: Collection[str],
     redact: Callable[[str], str],
 ) -> Route:
-    front, members = settings.front, list(members)
-    assert front
-    up = [slot for slot in members if slot.phase in SERVING and not awaits_proof(slot)]
-    up = [slot for slot in up if slot.name not in closed and not _is_doomed(slot)]
+    settings, members = front.settings.front, list(members)
+    assert settings
+    staying = [slot for slot in members if not slot.leaving]
+    up = [slot for slot in staying if is_routable(slot.active) and slot.name not in closed]
+    up = [slot for slot in up if not (slot.health and slot.health.loss)]
     # One that fails its probes is better than none.
-    chosen = [slot for slot in up if _is_well(slot)] or up
-    coming = [slot for slot in members if slot.wanted and slot.phase is not Phase.FAILED]
-    teller = next(iter(coming or members), None)
-    reason, retry_after = f"{name} does not answer", _RETRY_AFTER
-    if teller and not chosen:
-        reason = f"{teller.name} is {teller.phase.state}: {teller.lifecycle.reason}".rstrip(": ")
-        if teller.name in closed:
-            reason = f"{teller.name} is going to sleep, and must then wait for its turn"
-        wait = teller.next_try - teller.lifecycle.since if teller.next_try else None
-        retry_after = math.ceil(wait or teller.history.stored.last_load_seconds or _RETRY_AFTER)
+    chosen = [
+        slot for slot in up if slot.phase is Phase.READY and not slot.active.proof.has_failed
+    ] or up
+    # A slot that fails during a change is about to get its last good version back.
+    coming = [s for s in staying if s.wanted and (s.phase is not Phase.FAILED or front.is_changing)]
+    shown = next(iter(coming or members), None)
+    reason, retry_after = f"{front.sets[0]} does not answer", _RETRY_AFTER
+    if shown and not chosen:
+        reason = f"{shown.name} is {shown.phase.state}: {shown.lifecycle.reason}".rstrip(": ")
+        if shown.name in closed:
+            reason = f"{shown.name} is going to sleep, and must then wait for its turn"
+        elif shown.leaving and shown.phase in SERVING:
+            reason = f"{shown.name} was removed from the config"
+        wait = shown.next_try - shown.lifecycle.since if shown.next_try else None
+        retry_after = math.ceil(wait or shown.history.stored.last_load_seconds or _RETRY_AFTER)
     return Route(
         name=name,
-        address=settings.front_address,
-        port=front.port,
-        grpc_port=front.grpc_port,
-        hold=front.hold,
+        address=front.settings.front_address,
+        port=settings.port,
+        grpc_port=settings.grpc_port,
+        hold=settings.hold,
         servers=tuple(_server(slot.launch) for slot in chosen if slot.launch),
-        holds=bool(coming) or not members,
+        holds=bool(coming)
+        or not members
+        or any(s.lifecycle.finished for s in staying if front.is_changing),
         reason=redact(reason),
         retry_after=retry_after,
     )
-
-
-def _is_doomed(slot: Slot) -> bool:
-    return slot.health is not None and slot.health.loss is not None
-
-
-def _is_well(slot: Slot) -> bool:
-    is_rejected = slot.launch and slot.launch.record.first_inference == "rejected"
-    return slot.phase is Phase.READY and not is_rejected
 
 
 def _server(launch: Launch) -> Server:

@@ -46,26 +46,26 @@ class GpuFaults:
     def _on_hardware_fault(self, card: str, what: str) -> None:
         self._cordon(card, what)
         failure = failures.gpu_fault(card, what)
-        for slot in self._slots.on_card(card):
-            slot.instance.fail(failure)
+        for copy in self._slots.on_card(card):
+            copy.fail(failure)
             # The fault may have killed the group before its event reached us.
-            if slot.launch and slot.launch.record.condemned is None:
-                slot.launch.note_failure(failure)
+            if copy.launch and copy.launch.record.condemned is None:
+                copy.launch.note_failure(failure)
 
     def _on_survivable_fault(self, fault: GpuFault, what: str) -> None:
         listed = fault.xid in self._config.node.application_xids
         kind = "an application's fault" if listed else "in neither list"
         line = f"{what} on {fault.uuid}" + (f" ({kind})" if fault.kind == "xid" else "")
-        slots = self._slots.on_card(fault.uuid)
-        for slot in slots:
-            assert slot.launch and slot.health
-            slot.launch.note_xid(line)
+        copies = self._slots.on_card(fault.uuid)
+        for copy in copies:
+            assert copy.launch and copy.health
+            copy.launch.note_xid(line)
             if not fault.recovery:
-                slot.health.notice(f"xid-{fault.xid}", line, failures.XID_ADVICE)
-            slot.health.probe_now()
+                copy.health.notice(f"xid-{fault.xid}", line, failures.XID_ADVICE)
+            copy.health.probe_now()
         now = time.monotonic()
         self._announced = {key: at for key, at in self._announced.items() if now - at < _XID_QUIET}
-        for name in (slot.name for slot in slots) if slots else [None]:
+        for name in (copy.name for copy in copies) if copies else [None]:
             if (name, line) not in self._announced:
                 self._announced[name, line] = now
                 self._events.add("gpu", line, slot=name, warning=True)

@@ -74,7 +74,7 @@ class GpuUsers:
 
     def strangers(self, uuid: str) -> list[str]:
         """Processes on this GPU that are provably of no slot that has it."""
-        tenants = [
+        owners = [
             launch
             for launch in self._slots.launches()
             if any(uuid in (gpu.uuid, gpu.card) for gpu in launch.assignment.gpus)
@@ -82,7 +82,7 @@ class GpuUsers:
         return [
             user.text
             for user in self._users.get(uuid, ())
-            if user.launch not in tenants and (user.visible or not tenants)
+            if user.launch not in owners and (user.visible or not owners)
         ]
 
     async def obstacle(self, assignment: Assignment, *, settle: bool) -> str | None:
@@ -106,7 +106,7 @@ class GpuUsers:
                 return reason
             await asyncio.sleep(_RELEASE_POLL)
 
-    async def foresee(self, assignment: Assignment, freed: Sequence[Launch]) -> str | None:
+    async def future_obstacle(self, assignment: Assignment, freed: Sequence[Launch]) -> str | None:
         """Why these GPUs would not be free even once those launches were gone."""
         ours = {gpu.uuid for launch in freed for gpu in launch.assignment.gpus}
         others = tuple(gpu for gpu in assignment.gpus if gpu.uuid not in ours)

@@ -1,10 +1,11 @@
 """The only owner of the inventory and of the GPU monitor: which cards there are, and their use."""
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from trtllmd.allocation.assignment import AssignedGpu
+from trtllmd.allocation.assignment import AssignedGpu, Assignment
 from trtllmd.allocation.pool import Pool
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.folder_calls import FolderCalls, Hung
@@ -44,8 +45,29 @@ class GpuWatch:
     def cordons(self) -> dict[str, Cordon]:
         return self._node_file.state.cordons
 
+    @property
+    def draining(self) -> set[str]:
+        return {card for card, cordon in self.cordons.items() if cordon.drains}
+
     def pool(self) -> Pool:
-        return Pool(self.inventory, cordoned=self._node_file.state.cordon_reasons)
+        reserved, visible = self._config.node.reserved_gpus, os.environ.get("CUDA_VISIBLE_DEVICES")
+        return Pool(self.inventory, reserved, visible, self._node_file.state.cordon_reasons)
+
+    def capacities(self) -> dict[str, int]:
+        """Returns the bytes of each card and MIG instance that tells them."""
+        sizes = {gpu.uuid: gpu.memory_bytes for gpu in self.inventory.gpus}
+        sizes |= {m.uuid: m.memory_bytes for gpu in self.inventory.gpus for m in gpu.mig_instances}
+        return {uuid: size for uuid, size in sizes.items() if size}
+
+    def trouble(self, assignment: Assignment) -> str:
+        """Returns why a launch can't have the GPUs of this assignment, or nothing."""
+        if not assignment.gpus:
+            return assignment.unplaced
+        pool = self.pool()
+        now = [pool.refresh(gpu) for gpu in assignment.gpus]
+        renumbered = pool.export(now) != assignment.visible_devices
+        trouble = next(filter(None, map(pool.trouble, now)), "")
+        return assignment.unplaced or trouble or ("its GPUs were renumbered" if renumbered else "")
 
     def subscribe(self, listener: Callable[[GpuFault], None]) -> None:
         self._listeners.append(listener)

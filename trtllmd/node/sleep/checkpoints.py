@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trtllmd.common.record import changed
+from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first, in_thread
 from trtllmd.common.units import format_size
 from trtllmd.gpu import checkpoint
@@ -26,6 +27,7 @@ from trtllmd.state.records import Checkpoint
 # Of all memory: what a checkpoint must leave, and below what sleepers are stopped.
 _TO_LEAVE, _LOW = 0.10, 0.05
 _ROOM_PATIENCE, _PROOF_PATIENCE, _DEATH_PATIENCE = 30.0, 60.0, 60.0
+_BETWEEN_RELIEFS = 2.0
 _SHORT_OF_MEMORY = "it gave up its checkpoint, as the host was short of memory"
 
 
@@ -33,10 +35,17 @@ class Checkpoints:
     """Implements `Sleeper`."""
 
     def __init__(
-        self, slots: Slots, gpus: GpuWatch, users: GpuUsers, backend: Backend, events: EventLog
+        self,
+        slots: Slots,
+        gpus: GpuWatch,
+        users: GpuUsers,
+        backend: Backend,
+        events: EventLog,
+        tasks: Tasks,
     ) -> None:
         self._slots, self._gpus, self._users = slots, gpus, users
-        self._backend, self._events = backend, events
+        self._backend, self._events, self._tasks = backend, events, tasks
+        self._reliever: asyncio.Task[None] | None = None
         self.troubles: dict[str, str] = {}  # why a slot's last checkpoint failed
         self._taking = asyncio.Lock()  # so that each sees the memory that the last has left
 
@@ -71,12 +80,19 @@ class Checkpoints:
         self.troubles.pop(launch.name, None)
         return None
 
-    async def relieve(self) -> None:
-        """While the host is short of memory, the oldest sleeper goes."""
-        with suppress(OSError):
-            available, total = await in_thread(self._backend.memory)
-            if available < total * _LOW and not self._taking.locked():
-                await self._drop_oldest()
+    def on_change(self, slot: Slot | None) -> None:
+        if slot and slot.phase is Phase.SUSPENDED and self._reliever is None:
+            self._reliever = self._tasks.spawn(self._relieve, repeatable=True)
+
+    async def _relieve(self) -> None:
+        """For as long as there are checkpoints, stops the oldest if the host is short of memory."""
+        while self._sleepers():
+            with suppress(OSError):
+                available, total = await in_thread(self._backend.memory)
+                if available < total * _LOW and not self._taking.locked():
+                    await self._drop_oldest()
+            await asyncio.sleep(_BETWEEN_RELIEFS)
+        self._reliever = None
 
     async def _take(self, launch: Launch) -> None:
         pids = [member.id.pid for member in await launch.group.members() if member.alive]
@@ -91,7 +107,7 @@ class Checkpoints:
         launch.note_checkpoint(changed(kept, stage="suspended", pids=tuple(on_gpu), since=now))
 
     async def _size_on_gpu(self, launch: Launch) -> int:
-        """It has the card to itself."""
+        """Returns all that is in use on its card, which an on-demand slot shares with no other."""
         await self._users.sample()
         usages = [self._users.usage.get(gpu.uuid) for gpu in launch.assignment.gpus]
         if self._gpus.is_monitored and not all(one and one.memory_total for one in usages):

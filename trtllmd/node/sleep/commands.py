@@ -3,22 +3,20 @@
 import asyncio
 from collections.abc import Sequence
 
-from trtllmd.allocation.turns import NO_GPU
+from trtllmd.allocation.turns import Cause
 from trtllmd.common.tasks import first
+from trtllmd.decide.demand import Demand
 from trtllmd.node.errors import Refused
-from trtllmd.node.sleep.demand import is_awake
-from trtllmd.node.sleep.scheduler import Scheduler
-from trtllmd.slot.machine import ASLEEP, Phase
+from trtllmd.node.sleep.traffic import Traffic
+from trtllmd.slot.machine import ASLEEP, OBSTACLE_TIMEOUT, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.slot.waits import Result, result, until_up
 from trtllmd.state.eventlog import EventLog
 
-_PATIENCE = 5.0
-
 
 class SleepCommands:
-    def __init__(self, scheduler: Scheduler, events: EventLog) -> None:
-        self._scheduler, self._events = scheduler, events
+    def __init__(self, traffic: Traffic, events: EventLog) -> None:
+        self._traffic, self._events = traffic, events
 
     async def act(
         self, slots: Sequence[Slot], uid: int | None, *, awake: bool, wait: bool
@@ -28,51 +26,45 @@ class SleepCommands:
                 raise Refused(
                     f"{slot.name} is not on demand. Set on_demand, or use start and stop."
                 )
-            if awake and not _is_in_play(slot):
+            if awake and not _takes_turns(slot):
                 raise Refused(
                     f"{slot.name} is {slot.phase.state}. Run `trtllmctl start {slot.name}` first."
                 )
         for slot in slots:
             self._events.add("command", "wake" if awake else "sleep", slot=slot.name, uid=uid)
-            self._scheduler.wish(slot, awake=awake)
+            self._traffic.wish(slot, awake=awake)
         if not wait:
             return [result(slot, True) for slot in slots]
-        return await asyncio.gather(*map(self._woken if awake else self._asleep, slots))
+        demands = [self._traffic.demands[slot.name] for slot in slots]
+        return await asyncio.gather(*map(self._woken if awake else self._asleep, slots, demands))
 
-    async def wake(self, slot: Slot) -> Result:
-        """For a rollout."""
-        self._scheduler.wish(slot, awake=True)
-        return await self._woken(slot)
-
-    async def _woken(self, slot: Slot) -> Result:
-        demand = self._scheduler.demands[slot.name]
-
+    async def _woken(self, slot: Slot, demand: Demand) -> Result:
         def is_over() -> bool:
-            return is_awake(slot) or not (_is_in_play(slot) and demand.wake_wished)
+            return slot.lifecycle.is_awake or not (_takes_turns(slot) and demand.wake_wished)
 
         while True:
-            while await first(slot.changed.until(is_over), timeout=_PATIENCE) is None:
-                if NO_GPU in slot.lifecycle.reason:  # that needs an operator
+            while await first(slot.changed.until(is_over), timeout=OBSTACLE_TIMEOUT) is None:
+                wait = self._traffic.waits.get(slot.name)
+                if wait and wait.cause is Cause.NO_GPU:
                     demand.forget_wish()
                     return result(slot, False)
-            if not is_awake(slot):
+            if not slot.lifecycle.is_awake:
                 return result(slot, False)
             found = await until_up(slot)
             if not (found.ok and slot.phase in ASLEEP and demand.wake_wished):
                 return found
 
-    async def _asleep(self, slot: Slot) -> Result:
-        demand = self._scheduler.demands[slot.name]
+    async def _asleep(self, slot: Slot, demand: Demand) -> Result:
         await slot.changed.until(
             lambda: (
                 slot.phase in (*ASLEEP, Phase.STUCK)
-                or not (_is_in_play(slot) and demand.sleep_wished)
+                or not (_takes_turns(slot) and demand.sleep_wished)
             )
         )
         return result(slot, slot.phase is not Phase.STUCK)
 
 
-def _is_in_play(slot: Slot) -> bool:
+def _takes_turns(slot: Slot) -> bool:
     return (
         slot.wanted and slot.phase is not Phase.FAILED and bool(slot.blueprint.settings.on_demand)
     )

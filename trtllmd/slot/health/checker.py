@@ -55,7 +55,9 @@ class HealthChecker:
         launch: Launch,
         feed: Callable[[Input], None],
         fail: Callable[[Failure], None],
+        on_first_inference: Callable[[], None],
     ) -> None:
+        self._on_first_inference = on_first_inference
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self._client = ServerClient(prober, launch)
         self.metrics = ServerMetrics(self._client, launch)
@@ -68,7 +70,7 @@ class HealthChecker:
         self.notices: dict[str, Notice] = {}
         self.first_inference: Verdict | None = None
         self.trouble_since: float | None = None
-        self.loss: Failure | None = None  # of a rank: it is ended once mpirun could report
+        self.loss: Failure | None = None  # A rank is gone, and mpirun has a moment to say why.
         self._complaints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         self._accepted: InferenceProbe | None = None  # the one among the fallbacks that passed
@@ -191,6 +193,7 @@ class HealthChecker:
                 self.first_inference = attempt.verdict
                 is_wrong = attempt.verdict is Verdict.REJECTED and not probe.guessed
                 self._launch.note_first_inference(rejected=is_wrong)
+                self._on_first_inference()
                 if self.metrics.may_show_load:  # a token counter shows only once it has moved
                     await self.metrics.read(self._settings.timeout)
             if not self._complaints and (attempt.reply.status or 500) < 500:

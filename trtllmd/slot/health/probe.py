@@ -98,7 +98,7 @@ class Probe:
         ):
             verdict = if_busy
         self._was_troubled = may_be_busy and verdict is not Verdict.PASSED
-        if verdict is Verdict.FAILED and self._launch.is_on_trial(self.kind):
+        if verdict is Verdict.FAILED and self._launch.is_probe_unproven(self.kind):
             verdict = Verdict.REJECTED
         # A reload cancels the watch, but an answer that came at the same moment still gets here.
         is_current = health is self._health or health == self._health
@@ -139,7 +139,7 @@ class Probe:
         )
 
     def _on_late(self, silence: Silence) -> None:
-        if self._launch.is_on_trial(self.kind):
+        if self._launch.is_probe_unproven(self.kind):
             return
         # A health route that is late although its process does nothing is not in a queue.
         prompt = self.kind == "liveness" and silence.is_idle and not self._metrics.has_token_counter

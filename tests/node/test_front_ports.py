@@ -1,0 +1,92 @@
+"""A front belongs to its port, whichever slot is behind it."""
+
+import pytest
+
+from tests.support.scenes import (
+    begin,
+    behind,
+    ever_behind,
+    numbers,
+    on_demand,
+    run,
+    running,
+    served,
+    web,
+)
+
+
+def never_refuses(sim):
+    """The route must also keep its name, under which HAProxy holds requests."""
+    return all(table["old"].holds and table["old"].port == 9000 for _, table in sim.proxy.tables)
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+@pytest.mark.parametrize("gpus", [2, 8])
+@pytest.mark.parametrize("dies_at", [None, 10, 31])
+def test_a_renamed_slot_keeps_its_front_and_its_history(sim, replicas, gpus, dies_at):
+    run(sim, web("--v=1", name="old", replicas=replicas), virtual_gpus=gpus)
+    sim.begin_reload(web("--v=2", name="new", replicas=replicas))
+    if dies_at:
+        sim.sleep(dies_at)
+        sim.respawn()
+    sim.sleep(100)
+    assert all(ever_behind(sim)) and behind(sim) == ["2"] * (replicas or 1)
+    assert {name[:3] for name in sim.states()} == {"new"} and never_refuses(sim)
+    assert len(numbers(sim, "new")) == 2
+    sim.respawn()
+    assert sim.rollback("new").error is None
+    assert behind(sim) == ["1"] * (replicas or 1) and never_refuses(sim)
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_a_rename_to_a_bad_version_goes_back(sim, gpus):
+    run(sim, web("--v=1", name="old"), virtual_gpus=gpus)
+    assert "new did not come up" in sim.reload(web("--v=2", "--exit=1", name="new")).error
+    assert ever_behind(sim) == ([["1"]] if gpus > 1 else [["1"], [], ["1"]])
+    assert (sim.states(), len(numbers(sim, "old"))) == ({"old": "ready"}, 1)
+    assert sim.shown("old")["launch"] == (1 if gpus > 1 else 2) and never_refuses(sim)
+
+
+def test_a_renamed_on_demand_slot_wakes_before_the_old_one_goes(sim):
+    begin(sim, on_demand("a", "--v=1"), 2)
+    served(sim, "a")
+    del sim.proxy.tables[:-1]
+    assert sim.reload(on_demand("b", "--v=2", "--exit=1", front=9000)).error
+    assert sim.reload(on_demand("b", "--v=2", front=9000)).error is None
+    assert all(ever_behind(sim)) and behind(sim) == ["2"] and list(sim.states()) == ["b"]
+
+
+def blue_and_green(port_of, *flags):
+    blue = web("--v=1", name="old", front=9000 if port_of == "old" else None)
+    return blue | web("--v=2", *flags, name="new", front=9000 if port_of == "new" else None)
+
+
+def test_a_port_passes_to_a_ready_slot_at_once(sim):
+    run(sim, blue_and_green("old"))
+    assert sim.reload(blue_and_green("new")).error is None
+    assert (ever_behind(sim), len(sim.backend.groups)) == ([["1"], ["2"]], 2)
+    assert never_refuses(sim) and sim.shown("new")["front"]["port"] == 9000
+
+
+def test_a_port_passes_to_a_slot_that_restarts_only_once_that_has_proved_itself(sim):
+    run(sim, blue_and_green("old"))
+    assert sim.reload(blue_and_green("new", "--exit=1")).error
+    assert ever_behind(sim) == [["1"]]
+    assert sim.reload(blue_and_green("new", "--better")).error is None
+    assert ever_behind(sim) == [["1"], ["2"]] and running(sim, "old") == ["1"]
+
+
+def test_a_port_does_not_pass_from_a_serving_slot_to_a_stopped_one(sim):
+    run(sim, blue_and_green("old"))
+    sim.act("stop", "new")
+    assert "new did not come up: it was stopped" in sim.reload(blue_and_green("new")).error
+    assert ever_behind(sim) == [["1"]]
+
+
+def test_two_sets_that_swap_ports_never_answer_on_each_others(sim):
+    def both(one, other, *flags):
+        return web("--v=1", *flags, name="old", front=one) | web("--v=2", name="new", front=other)
+
+    run(sim, both(9000, 9001))
+    assert sim.reload(both(9001, 9000, "--better")).error is None
+    assert (ever_behind(sim), ever_behind(sim, 9001)) == ([["1"], ["2"]], [["2"], ["1"]])

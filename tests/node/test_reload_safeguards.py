@@ -1,0 +1,221 @@
+"""A reload loses no server that it could have kept."""
+
+import asyncio
+import contextlib
+import shutil
+
+import pytest
+
+from tests.models import samples
+from tests.support.memory_llm import LlmGroup
+from tests.support.simulation import slot
+from trtllmd.common.errors import ConfigError
+from trtllmd.plan import in_flux
+
+
+def untouched(sim, *names):
+    sim.sleep(600)
+    return all((len(sim.groups(name)), sim.group(name).signals) == (1, []) for name in names)
+
+
+def version(sim, name):
+    return sim.group(name).flags.get("v")
+
+
+def test_what_the_launch_would_meet_refuses_a_reload_and_its_dry_run(sim):
+    sim.run({"a": slot(), "b": slot(gpus=[4])})
+    sim.backend.obstacles = dict.fromkeys(("a", "new"), "port 8500 is held by pid 7")
+    for edit in ({"a": slot("--v=2"), "b": slot(gpus=[4])}, {"a": slot(), "new": slot(gpus=[4])}):
+        sim.write(edit)
+        for attempt in (lambda: sim.wait(sim.node.drafts.of_file()), sim.reload):
+            with pytest.raises(ConfigError, match=r"held by pid 7, so [ab] would be stopped"):
+                attempt()
+    assert untouched(sim, "a", "b")
+
+
+def test_a_new_slot_that_displaces_none_only_waits(sim):
+    sim.run({"a": slot()})
+    sim.backend.obstacles["new"] = "port 8500 is held by pid 7"
+    report = sim.reload({"a": slot(), "new": slot()})
+    assert "will wait" in report.proposal.notes[0] and sim.state("new") == "waiting"
+
+
+@pytest.mark.parametrize(
+    "health",
+    [
+        {"inference": {"path": "/infer", "timeout": "1ms"}},
+        {"inference": {"path": "/infer"}},
+        {"path": "/infer", "timeout": "1s"},
+    ],
+)
+def test_a_new_probe_kills_nothing_until_it_has_passed(sim, health):
+    sim.backend.new_group = LlmGroup
+    sim.run({"a": slot()})
+    sim.group("a").engine_frozen = True  # as far as the probe can tell
+    sim.reload({"a": slot(health=health)})
+    sim.respawn()
+    assert untouched(sim, "a")
+    assert (sim.state("a"), "bad probe" in sim.shown("a")["warnings"][0]) == ("ready", True)
+
+
+def test_a_crash_does_not_prove_a_new_probe(sim):
+    sim.run({"a": slot("--infer=500")})
+    sim.reload({"a": slot("--infer=500", health={"inference": {"path": "/infer"}})})
+    sim.group("a").exit(1)
+    sim.sleep(600)
+    assert (sim.state("a"), len(sim.groups("a"))) == ("ready", 2)
+
+
+@pytest.mark.parametrize("turns", range(6))
+def test_an_answer_that_comes_with_a_reload_does_not_prove_the_new_probe(sim, turns):
+    sim.run({"a": slot(health={"inference": {"path": "/infer"}})})
+    sim.write({"a": slot(health={"inference": {"path": "/bad"}})})
+    new, asked = sim.wait(sim.node.drafts.of_file()).blueprints["a"], []
+
+    async def reload():
+        for _ in range(turns):  # of the event loop, while the answer is on its way
+            await asyncio.sleep(0)
+        sim.node.slots["a"].active.replace(new, "")
+
+    async def answer(path, body, headers):
+        if path == "/infer":
+            asked.append(asyncio.ensure_future(reload()))
+        return 500 if path == "/bad" else 200, "{}"
+
+    sim.group("a").answer = answer
+    assert untouched(sim, "a") and asked
+    assert sim.node.slots["a"].launch.is_probe_unproven("inference")
+
+
+def test_a_new_probe_that_has_passed_counts(sim):
+    sim.run({"a": slot()})
+    sim.reload({"a": slot(health={"inference": {"path": "/infer"}})})
+    sim.sleep(1)
+    sim.group("a").flags["infer"] = 500
+    sim.until(lambda: len(sim.groups("a")) == 2)
+
+
+@pytest.mark.parametrize("flaw", ["--exit=1", "--exit=0", "--load=9999"])
+def test_a_version_that_fails_goes_back_and_one_that_works_stays(sim, flaw):
+    sim.run({"a": slot("--v=1"), "b": slot("--v=1")})
+    report = sim.reload({"a": slot("--v=2", flaw), "b": slot("--v=2", "--load=60")})
+    assert "a did not come up" in report.error and "last good version is back" in report.error
+    assert [(result.name, result.ok) for result in report.results] == [("a", False), ("b", True)]
+    assert (version(sim, "a"), version(sim, "b"), sim.state("a")) == ("1", "2", "ready")
+    assert "rolled back" in sim.shown("a")["drift"] and not sim.shown("b")["drift"]
+
+
+def test_going_back_takes_back_what_another_slot_was_given(sim):
+    sim.run({"a": slot("--v=1", gpus=[0, 1])})
+    sim.reload({"a": slot("--v=2", "--load=60", "--exit=1", gpus=[0]), "new": slot(gpus=[1])})
+    assert (sim.states(), sim.gpus("a")) == ({"a": "ready"}, [0, 1])
+
+
+@pytest.mark.parametrize("moment", [0.1, 20, 31])
+def test_the_next_daemon_goes_back_too(sim, moment):
+    sim.run({"a": slot("--v=1", "--load=5")})
+    sim.begin_reload({"a": slot("--v=2", "--load=30", "--exit=1")})
+    sim.sleep(moment)
+    sim.respawn()
+    sim.sleep(600)
+    assert (version(sim, "a"), sim.state("a")) == ("1", "ready")
+
+
+@pytest.mark.parametrize(("flags", "kept"), [([], "3"), (["--exit=1"], "1")])
+def test_a_second_reload_need_not_wait_and_falls_back_on_what_last_served(sim, flags, kept):
+    sim.run({"a": slot("--v=1")})
+    sim.begin_reload({"a": slot("--v=2", "--load=9999")})
+    sim.sleep(10)
+    began = sim.now
+    sim.reload({"a": slot("--v=3", *flags)})
+    assert (version(sim, "a"), sim.state("a"), sim.now - began < 60) == (kept, "ready", True)
+
+
+@pytest.fixture
+def included(sim):
+    (folder := sim.folder / "conf.d").mkdir()
+    for name in "ab":
+        (folder / f"{name}.toml").write_text(
+            f'[slots.{name}]\nruntime = "command"\ncommand = "true"\n'
+        )
+    sim.run({"main": slot()}, include=["conf.d/*.toml"])
+    sim.act("stop", "b")
+    return folder
+
+
+MISHAPS = {
+    "emptied": lambda folder: [file.write_text("") for file in folder.iterdir()],
+    "gone": shutil.rmtree,
+}
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_an_include_that_is_empty_or_gone_removes_no_slot(sim, included, mishap):
+    MISHAPS[mishap](included)
+    with pytest.raises(ConfigError, match=r"conf\.d.*would go with it"):
+        sim.reload()
+    assert untouched(sim, "a") and sim.state("b") == "stopped"
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+def test_a_boot_without_it_forgets_no_stop(sim, included, mishap):
+    saved = shutil.copytree(included, sim.folder / "saved")
+    sim.loop.call_soon(lambda: sim.node.stop(force=False))
+    sim.wait(sim.node.stopped())
+    sim.wait(sim.node.close())
+    MISHAPS[mishap](included)
+    sim.run()
+    sim.reload()
+    assert list(sim.states()) == ["main"]
+    shutil.copytree(saved, included, dirs_exist_ok=True)
+    sim.reload()
+    assert sim.states() == {"main": "ready", "a": "ready", "b": "stopped"}
+
+
+def test_a_slot_can_still_be_removed_on_purpose(sim, included):
+    (included / "always-empty.toml").touch()
+    (included / "a.toml").write_text("[slots]\n")
+    (included / "b.toml").unlink()
+    sim.reload({})
+    sim.sleep(1)
+    assert sim.states() == {}
+
+
+def test_an_emptied_env_file_restarts_nothing(sim):
+    (sim.folder / "env").write_text("HF_TOKEN=sesame-1234\n")
+    sim.run({"a": slot(env_file="env")})
+    (sim.folder / "env").write_text("")
+    with pytest.raises(ConfigError, match="is now empty"):
+        sim.reload()
+    assert untouched(sim, "a")
+
+
+@pytest.fixture
+def engine(sim):
+    """A running TP2 slot. Gives its engine's folder."""
+    folder = samples.engine_model(sim.folder / "models", tp=2)
+    sim.run({"a": {"model_repository": "models", "executable": "true"}}, mpirun="true")
+    return folder
+
+
+def test_no_part_of_a_config_that_is_being_copied_restarts_its_slot(sim, engine):
+    config = sim.folder / "models/tensorrt_llm/config.pbtxt"
+    whole = config.read_text()
+    for length in range(0, len(whole), 7):
+        config.write_text(whole[:length])
+        with contextlib.suppress(ConfigError):
+            sim.reload()
+    config.write_text(whole)
+    (sim.folder / "models/next").mkdir()
+    assert "half copied" in sim.reload().proposal.notes[0]
+    assert untouched(sim, "a") and sim.gpus("a") == [0, 1]
+
+
+def test_an_engine_that_is_replaced_restarts_it_only_once_it_is_whole(sim, engine, monkeypatch):
+    samples.engine(engine, tp=4)
+    with monkeypatch.context() as copying:
+        copying.setattr(
+            in_flux.time, "sleep", lambda _: (engine / "rank3.engine").write_text("more")
+        )
+        assert [change.kind for change in sim.reload().proposal.changes] == ["untouched"]
+    assert [change.kind for change in sim.reload().proposal.changes] == ["restarted"]

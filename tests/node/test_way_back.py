@@ -1,0 +1,209 @@
+"""Every command judges a new version alike, and a bad one goes back to the last that was good."""
+
+import pytest
+
+from tests.support.scenes import begin, by_hand, on_demand, run, running, served, web
+from tests.support.simulation import slot
+from trtllmd.decide.rollout import Rollout
+from trtllmd.gpu.inventory import GpuFault
+from trtllmd.slot.machine import Phase
+
+either_command = pytest.mark.parametrize("only", [None, "web"], ids=["reload", "rollout"])
+with_and_without_front = pytest.mark.parametrize("front", [None, 9000])
+
+
+def xid_79(sim, assignment):
+    fault = GpuFault(uuid=assignment.gpus[0].uuid, kind="xid", xid=79)
+    sim.loop.call_soon(sim.node.gpus._on_fault, fault)
+    sim.sleep(0)
+
+
+@either_command
+@with_and_without_front
+@pytest.mark.parametrize("flaw", ["--infer=400", "--infer=500", "--exit=0", "--load=9999"])
+def test_a_bad_version_fails_under_either_command(sim, only, front, flaw):
+    run(sim, web("--v=1", front=front))
+    report = sim.reload(web("--v=2", flaw, front=front), only)
+    assert "The last good version" in report.error
+    assert ([one.ok for one in report.results], running(sim, "web")) == ([False], ["1"])
+
+
+@either_command
+@with_and_without_front
+def test_a_fault_of_its_gpu_is_not_held_against_a_version(sim, only, front):
+    run(sim, web("--v=1", front=front))
+    reload = sim.begin_reload(web("--v=2", front=front), only)
+    sim.sleep(10)
+    xid_79(sim, sim.group("web").spec.resources.assignment)
+    assert (sim.wait(reload).error, running(sim, "web")) == (None, ["2"])
+
+
+def crash_until(sim, state):
+    while sim.state("web") != state:
+        sim.group("web").exit(1)
+        sim.sleep(0.1)
+
+
+def block(sim):
+    sim.backend.obstacles["web"] = "port 8000 is held"
+    crash_until(sim, "waiting")
+    sim.backend.obstacles.clear()
+
+
+STATES = {
+    "restarting": lambda sim: (sim.sleep(700), sim.group("web").exit(1), sim.sleep(5)),
+    "in backoff": lambda sim: crash_until(sim, "backoff"),
+    "failed": lambda sim: crash_until(sim, "failed"),
+    "waiting": block,
+    "stopping": lambda sim: sim.act("restart", "web", wait=False),
+}
+
+
+@with_and_without_front
+@pytest.mark.parametrize("state", STATES)
+def test_a_bad_edit_goes_back_whatever_the_slot_was_doing(sim, front, state):
+    run(sim, web("--v=1", front=front))
+    STATES[state](sim)
+    assert (
+        "The last good version is back" in sim.reload(web("--v=2", "--exit=1", front=front)).error
+    )
+    assert (sim.state("web"), running(sim, "web")) == ("ready", ["1"])
+
+
+def test_a_second_bad_edit_on_the_way_back_goes_back_too(sim):
+    run(sim, web("--v=1", front=None))
+    first = sim.begin_reload(web("--v=2", "--exit=1", front=None))
+    sim.until(lambda: len(sim.groups("web")) == 3)
+    assert "good version is back" in sim.reload(web("--v=3", "--exit=1", front=None)).error
+    assert "fails too" not in sim.wait(first).error and running(sim, "web") == ["1"]
+
+
+def test_a_bad_edit_goes_back_past_a_bad_version_that_a_boot_started(sim):
+    run(sim, web("--v=1"))
+    sim.loop.call_soon(lambda: sim.node.stop(force=False))
+    sim.wait(sim.node.stopped())
+    sim.wait(sim.node.close())
+    sim.start(web("--v=2", "--exit=1"))
+    sim.until_state("web", "failed")
+    assert "good version is back" in sim.reload(web("--v=3", "--exit=1")).error
+    assert running(sim, "web") == ["1"]
+
+
+def test_a_slot_that_never_served_stays_on_what_the_file_says(sim):
+    sim.start(web("--v=1", "--exit=1"))
+    sim.sleep(100)
+    report = sim.reload(web("--v=2", "--exit=2"))
+    assert (report.error, [one.ok for one in report.results]) == (None, [False])
+    assert sim.shown("web")["drift"] is None
+
+
+@pytest.mark.parametrize(("flags", "kept"), [((), "2"), (("--exit=1",), "1")])
+def test_an_edit_of_a_stopped_slot_is_judged_at_its_next_start(sim, flags, kept):
+    run(sim, web("--v=1"))
+    sim.act("stop", "web")
+    report = sim.reload(web("--v=2", *flags, front=9100))
+    assert [change.kind for change in report.proposal.changes] == ["updated"]
+    assert "it is stopped, so the new version is untested" in report.effects["web"]
+    sim.respawn()
+    assert "untested" in sim.shown("web")["warnings"][0]
+    assert sim.act("start", "web")[0].ok == (not flags)
+    sim.sleep(60)
+    assert (running(sim, "web"), sim.shown("web")["warnings"]) == ([kept], [])
+    assert (sim.proxy.routes["web"].port, bool(sim.shown("web")["drift"])) == (9100, bool(flags))
+
+
+@pytest.mark.parametrize("flaw", ["--exit=1", "--say=Failed to deserialize cuda engine"])
+def test_the_request_that_wakes_a_bad_edit_is_served_by_the_last_good_version(sim, flaw):
+    begin(sim, on_demand("a", "--v=1"), 1)
+    served(sim, "a")
+    by_hand(sim, "a", False)
+    assert "untested" in sim.reload(on_demand("a", "--v=2", "--exit=1", flaw)).effects["a"]
+    del sim.proxy.tables[:-1]
+    assert served(sim, "a") < 10 and running(sim, "a") == ["1"]
+    assert all(table["a"].holds for _, table in sim.proxy.tables)
+
+
+def test_a_way_back_whose_gpu_was_given_away_leads_to_another(sim):
+    run(sim, web("--v=1"), virtual_gpus=3)
+    sim.act("stop", "web")
+    bad = web("--v=2", "--exit=1", gpus=[2])
+    sim.reload(bad)
+    sim.reload(bad | {"new": slot(gpus=[0])})
+    sim.act("start", "web")
+    sim.sleep(60)
+    assert (running(sim, "web"), len(sim.groups("new")), sim.gpus("web")) == (["1"], 1, [1])
+
+
+def test_a_replica_that_is_only_added_and_fails_takes_no_other_with_it(sim):
+    run(sim, web("--v=1", replicas=1))
+    sim.backend.obstacles["web-2"] = "port 8001 is held"
+    report = sim.reload(web("--v=1", replicas=3))
+    assert (report.error, [one.ok for one in report.results]) == (None, [False, True])
+    assert list(sim.states().values()) == ["ready", "waiting", "ready"]
+
+
+def test_a_spare_place_that_turns_out_to_be_held_is_not_blamed_on_the_version(sim):
+    async def preflight(blueprint, freed=()):
+        return "GPU 1 is in use by pid 7" if blueprint.assignment.gpus[0].index else None
+
+    run(sim, web("--v=1"))
+    sim.backend.preflight = preflight
+    report = sim.reload(web("--v=2"))
+    assert (report.error, report.effects) == (None, {"web": "it was replaced in place"})
+    assert (sim.gpus("web"), running(sim, "web")) == ([0], ["2"])
+
+
+@pytest.mark.parametrize("moment", [0, 10, 40])
+def test_an_internal_error_is_no_success_and_no_daemon_meets_it_again(sim, monkeypatch, moment):
+    run(sim, web("--v=1", replicas=2))
+    reload = sim.begin_reload(web("--v=2", replicas=2))
+    sim.sleep(moment)
+    with monkeypatch.context() as buggy, sim.expecting_errors():
+        buggy.setattr(Rollout, "steps", None)
+        assert "internal error" in sim.wait(reload).error
+        sim.respawn()
+        sim.sleep(60)
+    assert (sim.node.plan.goals, sim.node.errors.count) == ({}, 2)
+    assert [len(running(sim, name)) for name in sim.states()] == [1, 1]
+    assert all(sim.shown(name)["drift"] for name in sim.states())
+
+
+def test_a_sleeper_whose_last_gpu_a_change_took_is_not_reported_as_restarted(sim):
+    slots = on_demand("a", front=9005) | web("--v=2")
+    begin(sim, slots | web("--v=1"), 2)
+    sim.until_state("web", "ready")
+    sim.reload(slots)
+    assert [change.kind for change in sim.reload().proposal.changes] == ["untouched"] * 2
+    assert not any("restart" in event for event in sim.events("a")) and not sim.node.plan.goals
+
+
+@pytest.mark.parametrize("phase", [Phase.SUSPENDING, Phase.WAKING])
+def test_a_gpu_fault_ends_a_server_that_is_going_to_sleep_or_waking(sim, driver, phase):
+    begin(sim, on_demand("a", sleep="checkpoint"), 2)
+    faults = []
+
+    def strike(one):
+        if one and one.phase is phase and not faults:
+            gpu = one.launch.assignment.gpus[0].uuid
+            faults.append(
+                sim.loop.call_soon(sim.node.gpus._on_fault, GpuFault(uuid=gpu, kind="lost"))
+            )
+
+    sim.node.slots.watch(strike)
+    served(sim, "a")
+    by_hand(sim, "a", False)
+    served(sim, "a")
+    assert [group.running for group in sim.groups("a")] == [False, True]
+    assert (sim.shown("a")["last_failure"]["id"], sim.gpus("a")) == ("gpu-fault", [1])
+
+
+@with_and_without_front
+def test_a_crash_after_a_new_version_is_not_tied_to_a_failure_before_it(sim, front):
+    run(sim, web("--v=1", front=front))
+    sim.group("web").exit(3)
+    sim.sleep(40)
+    sim.reload(web("--v=2", front=front))
+    sim.group("web").exit(4)
+    sim.sleep(1)
+    outage = sim.node.slots["web"].history.stored.outage
+    assert (outage.first.exit_code, outage.failures) == (4, 1)

@@ -1,0 +1,44 @@
+"""The one function that says what runs where."""
+
+from trtllmd.decide.drains import drain_steps
+from trtllmd.decide.retirement import displaced, retirement_steps
+from trtllmd.decide.rollout import Rollout
+from trtllmd.decide.sleep import Schedule
+from trtllmd.decide.steps import Decision, Retarget, StartBeside, Step
+from trtllmd.decide.ties import tied_goals
+from trtllmd.decide.trials import Trials
+from trtllmd.decide.world import World
+from trtllmd.slot.copy import Role
+
+
+def decide(world: World) -> Decision:
+    """Returns the next steps. The caller takes them and asks again, until there are none.
+
+    Only one set of rules answers at a time, so that each sees what the others have done. A waiting
+    request comes first, and a copy is stopped only once no rule has found a use for it.
+    """
+    decision, waiters = Decision(), displaced(world)
+    schedule = Schedule(world, waiters)
+    obstacles = schedule.obstacles() | {
+        slot: f"it was not ready in time, and {waiter} needed its GPU"
+        for (slot, lane), waiter in waiters.items()
+        if world.copy(slot, lane).role is Role.NEW
+    }
+    trials = Trials(world, decision, obstacles)
+    decision.steps = (
+        trials.of_untested()
+        or schedule.steps(decision)
+        or drain_steps(world, trials, decision)
+        or _rollout_steps(world, trials, decision)
+        or retirement_steps(world, waiters, decision)
+    )
+    return decision
+
+
+def _rollout_steps(world: World, trials: Trials, decision: Decision) -> list[Step]:
+    steps: list[Step] = []
+    for goals in tied_goals(world):
+        steps += Rollout(goals, world, trials, decision).steps()
+        if steps and isinstance(steps[-1], StartBeside | Retarget):
+            break  # The next group must see that this place is taken.
+    return steps

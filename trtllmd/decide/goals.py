@@ -1,0 +1,107 @@
+"""How a goal begins, turns back and ends."""
+
+from collections.abc import Callable, Collection
+
+from trtllmd.common.record import changed
+from trtllmd.decide.proposal import Proposal
+from trtllmd.decide.ties import ports_of
+from trtllmd.decide.world import World
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import edited_keys, is_same_version
+from trtllmd.slot.copy import Role
+from trtllmd.state.records import Batch, Goal
+
+
+def targets_of(world: World, proposal: Proposal) -> dict[str, Batch]:
+    """Returns every slot of each replica set that the proposal touches."""
+    targets: dict[str, Batch] = {}
+    for slot in (*world.wanted, *world.set_of, *proposal.batch):
+        new = proposal.batch.get(slot, world.wanted.get(slot))
+        name = new.set_name if new else world.set_of.get(slot) or world.wanted[slot].set_name
+        targets.setdefault(name, {})[slot] = new
+    return {name: one for name, one in targets.items() if not one.keys().isdisjoint(proposal.batch)}
+
+
+def new_goal(
+    world: World, name: str, target: Batch, fallbacks: Batch, has_served: Callable[[Batch], bool]
+) -> Goal:
+    """A goal that takes the place of another keeps that one's way back, if it leads anywhere."""
+    good: Batch = {}
+    is_known = not fallbacks.keys().isdisjoint(target)
+    for slot in target:
+        earlier = world.goals.get(world.set_of.get(slot, ""))
+        if earlier and (earlier.has_served or earlier.good[slot] is None):
+            good[slot], is_known = earlier.good[slot], is_known or earlier.has_served
+        else:
+            good[slot] = fallbacks.get(slot, world.in_force.get(slot))
+    goal = Goal(target=target, good=good, has_served=is_known or has_served(good))
+    if (old := world.goals.get(name)) is None:
+        return goal
+    # A slot that is on its way up with a version that is still wanted must yet prove it.
+    on_trial = tuple(slot for slot in old.on_trial if _where_it_runs(world, target.get(slot)))
+    return changed(goal, on_trial=on_trial, forced=tuple(filter(target.get, old.forced)))
+
+
+def is_met(world: World, goal: Goal) -> bool:
+    """Whether the target has proved itself, and the goal waits only for old copies to end."""
+    copies = [world.active(slot) for slot in goal.target]
+    is_in_force = all(copy and copy.blueprint == goal.target[copy.slot] for copy in copies)
+    is_proven = all(copy.is_proven for copy in copies if copy and copy.slot in goal.on_trial)
+    keeps_front = ports_of(goal.target) == ports_of(goal.good)
+    return goal.stage == "forward" and not goal.forced and is_in_force and is_proven and keeps_front
+
+
+def turned_back(world: World, goal: Goal, cause: str) -> Goal:
+    """A copy that has the last good version stays where it is."""
+    running = {slot: _where_it_runs(world, old) for slot, old in goal.good.items()}
+    good = {slot: running[slot] or old for slot, old in goal.good.items()}
+    on_trial = tuple(filter(running.get, goal.on_trial))
+    return changed(goal, stage="back", error=cause, good=good, on_trial=on_trial, forced=())
+
+
+def untested(goal: Goal) -> Goal | None:
+    """A version that no slot has run keeps its way back, though its front has changed for good."""
+    pairs = [(old, new) for slot, new in goal.target.items() if new and (old := goal.good[slot])]
+    if goal.on_trial or not goal.has_served or all(is_same_version(*pair) for pair in pairs):
+        return None
+    now = pairs[0][1].settings
+
+    def with_present_front(old: Blueprint) -> Blueprint:
+        settings = changed(old.settings, front=now.front, on_demand=now.on_demand)
+        assignment = changed(old.assignment, on_demand=now.on_demand is not None)
+        return changed(old, settings=settings, assignment=assignment)
+
+    good = {slot: old and with_present_front(old) for slot, old in goal.good.items()}
+    return changed(goal, stage="untested", good=good)
+
+
+def without(goal: Goal, slots: Collection[str]) -> Goal:
+    """A slot that has become a member of another replica set leaves its old goal."""
+    kept = [slot for slot in goal.target if slot not in slots]
+    return changed(
+        goal,
+        target={slot: goal.target[slot] for slot in kept},
+        good={slot: goal.good[slot] for slot in kept},
+        on_trial=tuple(slot for slot in goal.on_trial if slot in kept),
+    )
+
+
+def differing(old: Batch, new: Batch, *, versions_only: bool = False) -> list[str]:
+    """Returns the slots that come from different configs, wherever they were put."""
+
+    def is_alike(one: Blueprint | None, other: Blueprint | None) -> bool:
+        if one is None or other is None:
+            return one is other
+        is_edited = not versions_only and edited_keys(one.settings, other.settings)
+        return not is_edited and is_same_version(one, other)
+
+    return [slot for slot in old | new if not is_alike(old.get(slot), new.get(slot))]
+
+
+def _where_it_runs(world: World, version: Blueprint | None) -> Blueprint | None:
+    """Returns the version in the place of a copy that has it already, if one has."""
+    for copy in world.slots.get(version.name, ()) if version else ():
+        is_staying = copy.role is Role.ACTIVE or copy.lifecycle.wanted
+        if version and is_staying and is_same_version(copy.blueprint, version):
+            return version.in_place_of(copy.blueprint)
+    return None

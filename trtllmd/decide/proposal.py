@@ -1,0 +1,201 @@
+"""Works out what a command would change.
+
+Reading the disk is slow, and the node moves on meanwhile. So a `Draft` holds only what was read,
+and `propose` turns it into a `Proposal` for the node as it is at that instant.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.errors import ConfigError, Problem, Severity
+from trtllmd.config.load import Config
+from trtllmd.decide.world import CopyView, World
+from trtllmd.diagnose.signatures import Signatures
+from trtllmd.gpu.inventory import Inventory
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.build import replan
+from trtllmd.plan.diff import Change, compare, is_same_version
+from trtllmd.slot.copy import Role
+from trtllmd.state.records import Batch
+
+Blueprints = Mapping[str, Blueprint]
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    """The config file, and what its [node] table refers to."""
+
+    config: Config
+    signatures: Signatures
+    inventory: Inventory
+
+
+@dataclass(frozen=True)
+class Draft:
+    blueprints: Blueprints
+    on_disk: OnDisk | None = None  # None if it is a stored version.
+    only: str | None = None  # The one replica set or slot that is to change.
+    # Why each of these slots restarts, even if nothing about it has changed.
+    restarts: Mapping[str, str] = field(default_factory=dict)
+    drift: str | None = None  # Why it is not the config on disk.
+    # The last good version of slots whose version in force has never served.
+    fallbacks: Batch = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    changes: list[Change]  # They are from what is in force.
+    batch: Batch = field(default_factory=dict)  # All that differs from what is wanted so far.
+    sets: frozenset[str] = frozenset()  # The replica sets that the command is about.
+    forced: tuple[str, ...] = ()
+    untested: dict[str, str] = field(default_factory=dict)  # Why, for each slot that is down.
+    drift: dict[str, str] = field(default_factory=dict)
+    node_keys: list[str] = field(default_factory=list)
+    notes: tuple[str, ...] = ()
+
+
+def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal:
+    """`leave` names the replica sets that stay as they are wanted now. Raises ConfigError."""
+    current, wanted = world.in_force, world.wanted
+
+    def is_ours(one: Blueprint) -> bool:
+        return one.set_name not in leave and draft.only in (None, one.name, one.set_name)
+
+    chosen = {name: one for name, one in draft.blueprints.items() if is_ours(one)}
+    others = {name: one for name, one in wanted.items() if not is_ours(one)}
+    target = _placed(world, draft, others, chosen)
+    ours = {name: one for name, one in (current | wanted | target).items() if is_ours(one)}
+    changes, untested = [], {}
+    for name in dict.fromkeys(name for name in (*target, *current) if name in ours):
+        active = world.active(name)
+        change = _change(active, target.get(name), draft.restarts.get(name))
+        changes.append(change)
+        if active and change.kind == "updated" and not is_same_version(current[name], target[name]):
+            state = active.phase.state
+            untested[name] = f"it is {state}, so the new version is untested until it next starts"
+    forced = tuple(c.slot for c in changes if c.kind == "restarted" and c.slot in draft.restarts)
+    drift = dict.fromkeys(chosen, draft.drift) if draft.drift else {}
+    node_keys = []
+    if draft.on_disk and draft.only:
+        for name in {**draft.blueprints, **target}.keys() - ours.keys():
+            if _differs(target.get(name), draft.blueprints.get(name)):
+                drift[name] = "run `trtllmctl reload` to apply it"
+    elif draft.on_disk:
+        old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
+        node_keys = [key for key in new if new[key] != old[key]]
+    names = dict.fromkeys([*target, *wanted])
+    return Proposal(
+        changes=changes,
+        batch={n: target.get(n) for n in names if target.get(n) != wanted.get(n) or n in forced},
+        sets=frozenset(world.set_of.get(name, one.set_name) for name, one in ours.items()),
+        forced=forced,
+        untested=untested,
+        drift=drift,
+        node_keys=node_keys,
+        notes=draft.notes,
+    )
+
+
+def way_back(world: World, sets: Iterable[str]) -> Proposal:
+    """Returns what giving up the goals of these sets would change."""
+    changes = []
+    for name, good in (item for one in sets for item in world.goals[one].good.items()):
+        active = world.active(name)
+        if active and good and is_same_version(active.blueprint, good):
+            good = good.in_place_of(active.blueprint)
+        if active or good:
+            changes.append(_change(active, good, None))
+    return Proposal(changes)
+
+
+def softened(problems: Iterable[Problem], wanted: Blueprints, plan: Blueprints) -> list[Problem]:
+    """A slot that a command does not launch may lack its files without holding up the others."""
+
+    def soften(problem: Problem) -> Problem:
+        old, new = wanted.get(problem.slot), plan.get(problem.slot)
+        if problem.severity is not Severity.ABSENT or old is None or new is None:
+            return problem
+        # Only a problem with its GPUs depends on where the slot is put.
+        stays = problem.key != "gpus" and is_same_version(old, new)
+        stays = stays or compare(old, new).kind != "restarted"
+        return replace(problem, severity=Severity.WARNING) if stays else problem
+
+    return list(map(soften, problems))
+
+
+def refuse_any(problems: Iterable[Problem]) -> None:
+    if refusing := [problem for problem in problems if problem.refuses]:
+        raise ConfigError(refusing)
+
+
+def _change(active: CopyView | None, new: Blueprint | None, cause: str | None) -> Change:
+    """A slot that is stopped or asleep takes its new blueprint without a restart."""
+    change = compare(active.blueprint if active else None, new)
+    if active is None or new is None:
+        return change
+    lifecycle, old = active.lifecycle, active.blueprint
+    if lifecycle.is_awake or (lifecycle.wanted and new.settings.on_demand is None):
+        if cause and change.kind != "restarted":
+            return Change(new.name, "restarted", (cause,))
+        return change
+    if is_same_version(old, new):
+        if cause and active.has_group and lifecycle.wanted:  # Its checkpoint is given up.
+            return Change(new.name, "restarted", (cause,))
+        return compare(old, new.in_place_of(old))
+    return replace(change, kind="updated")
+
+
+def _differs(wanted: Blueprint | None, on_disk: Blueprint | None) -> bool:
+    if wanted and on_disk and is_same_version(wanted, on_disk):
+        on_disk = on_disk.in_place_of(wanted)
+    return compare(wanted, on_disk).kind != "untouched"
+
+
+def _placed(
+    world: World, draft: Draft, others: Blueprints, chosen: Blueprints
+) -> dict[str, Blueprint]:
+    """Returns the whole plan. Only a slot that restarts anyway leaves a cordoned GPU."""
+    current, target, on_disk = world.in_force, {**others, **chosen}, draft.on_disk
+    previous = dict(world.context.previous)
+    previous |= {name: place for name, one in chosen.items() if (place := _place_of(world, one))}
+    moving = {n for n in chosen.keys() & current if not is_same_version(current[n], chosen[n])}
+    # The ports of further copies are in no plan, and must not be given to another slot.
+    planned = {port for one in previous.values() for port in one.all_ports()}
+    planned.update(port for one in target.values() for port in one.settings.ports.values())
+    planned.update(
+        port for n in current.keys() - target for port in current[n].assignment.all_ports()
+    )
+    claimed = world.claims.ports(lambda _: True)
+    context = replace(
+        world.context,
+        inventory=on_disk.inventory if on_disk else world.context.inventory,
+        previous=previous,
+        relocate=moving | draft.restarts.keys(),
+        reserved_ports={port: slot for port, slot in claimed.items() if port not in planned},
+    )
+    placed = replan(
+        target, on_disk.config.node if on_disk and not draft.only else world.node, context
+    )
+    problems = softened(placed.problems, world.wanted, placed.blueprints)
+    if on_disk:
+        refuse_any(map(on_disk.config.locate, problems))
+    refuse_any(problem for problem in problems if problem.slot in chosen)
+    # Another slot moves only if it must, as a sleeper does whose GPU has been given away.
+    return target | {
+        name: one
+        for name, one in placed.blueprints.items()
+        if name in chosen or compare(others[name], one).kind == "restarted"
+    }
+
+
+def _place_of(world: World, new: Blueprint) -> Assignment | None:
+    """Returns the place of what has this version already, or else the slot's present place."""
+    aim, copies = world.wanted.get(new.name), world.slots.get(new.name, ())
+    alive = (c.blueprint for c in copies if c.role is Role.ACTIVE or c.lifecycle.wanted)
+    for one in filter(None, (aim, *alive) if new.name in world.set_of else ()):
+        if is_same_version(one, new):
+            return one.assignment
+    present = world.in_force.get(new.name, aim)
+    return present.assignment if present else None

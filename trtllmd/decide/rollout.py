@@ -1,0 +1,312 @@
+"""Takes a group of tied goals to their aim, forward or back.
+
+The rules:
+- A step that stops no server is taken at once.
+- A step that stops one is taken only while every slot on trial has passed. Removals come last.
+- Behind a front, the new copy starts beside the old one if a place is spare, or soon will be.
+- A slot that holds what another is to get changes in the same step.
+- One setback sends the whole group back. A setback on the way back leaves all as it is.
+"""
+
+from collections.abc import Collection, Iterable
+
+from trtllmd.allocation.claims import Claim, Kind, promised
+from trtllmd.decide import spare
+from trtllmd.decide.steps import (
+    Decision,
+    Excuse,
+    Finish,
+    GoBack,
+    Prepare,
+    Promote,
+    Replace,
+    Retarget,
+    Setback,
+    StartBeside,
+    Step,
+    Withdraw,
+)
+from trtllmd.decide.ties import ports_of
+from trtllmd.decide.trials import Trials
+from trtllmd.decide.world import CopyView, Work, World
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.slot.copy import Role
+from trtllmd.slot.machine import RUNNING, Phase
+from trtllmd.state.records import Batch, Goal
+
+
+class Rollout:
+    def __init__(
+        self, goals: dict[str, Goal], world: World, trials: Trials, decision: Decision
+    ) -> None:
+        self._goals, self._world, self._trials, self._decision = goals, world, trials, decision
+        self._goal_of = {slot: goal for goal in goals.values() for slot in goal.target}
+        self._aim: Batch = {slot: goal.aim[slot] for slot, goal in self._goal_of.items()}
+        self._on_trial = [slot for goal in goals.values() for slot in goal.on_trial]
+        self._left = dict.fromkeys(filter(self._is_left, self._aim))
+
+    def steps(self) -> list[Step]:
+        if steps := self._after_setbacks() or self._for_candidates():
+            return steps
+        unfetched = [slot for slot in self._left if self._needs_image(slot)]
+        if (fetches := self._prepare(unfetched, Work.FETCH)) is not None:
+            return fetches
+        if steps := self._off_strangers() or self._harmless():
+            return steps
+        if any(self._trials.is_pending(slot, self._goal_of[slot]) for slot in self._on_trial):
+            return []
+        if self._left:
+            return self._next_replacement()
+        return [Finish(tuple(self._goals))] if self._old_copies_had_time() else []
+
+    def _is_left(self, slot: str) -> bool:
+        active, aim = self._world.active(slot), self._aim[slot]
+        if active is None or aim is None:
+            return active is not None or aim is not None
+        return not active.fits_aim or active.blueprint != aim
+
+    # Setbacks
+
+    def _after_setbacks(self) -> list[Step]:
+        for slot in self._on_trial:
+            if setback := self._trials.setback(slot, self._goal_of[slot]):
+                if self._goal_of[slot].stage == "back" or self._has_way_back(slot):
+                    return [self._give_up(setback)]
+                active = self._world.active(slot)
+                if not (active and active.proof.rejects_probe):
+                    return [Excuse(setback)]
+        return []
+
+    def _give_up(self, setback: Setback) -> Step:
+        if self._goal_of[setback.slot].stage == "back":
+            return Finish(tuple(self._goals), setback)
+        return GoBack(tuple(self._goals), setback)
+
+    def _has_way_back(self, slot: str) -> bool:
+        """Whether going back restores anything that worked. A slot that only adds has nothing."""
+        own = self._goal_of[slot]
+        changing = (name for name in (*own.on_trial, *self._left) if own.good.get(name))
+        if self._world.candidate(slot) or (own.has_served and any(changing)):
+            return True
+        return any(
+            goal.has_served
+            and (None in goal.target.values() or ports_of(goal.good) - ports_of(goal.target))
+            for goal in self._goals.values()
+        )
+
+    # Copies that start beside the active one
+
+    def _for_candidates(self) -> list[Step]:
+        for slot in self._left:
+            if (copy := self._world.candidate(slot)) is None:
+                continue
+            gpus = copy.current.assignment.gpus
+            has_lost_gpu = copy.phase not in RUNNING and any(map(self._world.pool.trouble, gpus))
+            if has_lost_gpu or self._world.is_draining(copy):
+                return [Withdraw(slot, copy.lane, "its GPU can't be used", try_elsewhere=True)]
+            if self._trials.is_blocked(copy):
+                return [Withdraw(slot, copy.lane, copy.lifecycle.reason, try_elsewhere=False)]
+            if copy.is_serving and not copy.proof.is_pending:
+                return [Promote(slot, copy.lane)]
+        return []
+
+    def _start_beside(self, slots: Iterable[str]) -> list[Step] | None:
+        """Returns no step if a place will soon be spare, and None if none will."""
+        world, aims = self._world, [aim for slot in slots if (aim := self._aim[slot])]
+        if not (aims := [aim for aim in aims if self._is_worth_a_spare(aim)]):
+            return None
+        # Going back, each replica finds its old place free once the one after it has left.
+        aim = next((a for a in aims if spare.is_free(world, a, self._blocks(a.name))), aims[0])
+        if isinstance(placed := self._place(aim, self._blocks(aim.name)), Blueprint):
+            return [StartBeside(placed, Role.NEW) if world.active(aim.name) else Retarget(placed)]
+        passing = self._passing_copies()
+        if passing and aim.name not in world.no_spare:
+            blocks, moving = self._blocks(aim.name), {c.slot for c in passing if c.fits_aim}
+            lanes = {(copy.slot, copy.lane) for copy in passing}
+
+            def stays(claim: Claim) -> bool:
+                if claim.kind in (Kind.TARGET, Kind.WAY_BACK):
+                    is_passing = claim.kind is Kind.WAY_BACK or claim.slot in moving
+                    return blocks(claim) and not is_passing
+                return (claim.slot, claim.lane) not in lanes
+
+            taken = world.claims.gpus(stays)
+            if isinstance(spare.place(world, aim, 0, stays, taken), Blueprint):
+                self._decision.awaited |= {(c.slot, c.lane) for c in passing if c.role is Role.OLD}
+                return []
+        return None
+
+    def _is_worth_a_spare(self, aim: Blueprint) -> bool:
+        """Whether clients of a front would otherwise lose a server before they have the new one."""
+        if aim.name in self._world.no_spare:
+            return False
+        if active := self._world.active(aim.name):
+            return active.is_serving and not active.fits_aim and bool(aim.settings.front)
+        holders = filter(None, map(self._world.active, self._holders(aim.name)))
+        return any(copy.is_serving and copy.current.settings.front for copy in holders)
+
+    def _place(self, aim: Blueprint, blocks: spare.Counts) -> Blueprint | str:
+        if self._world.active(aim.name):
+            return spare.place_beside(self._world, aim, blocks)
+        if aim.settings.on_demand:  # It needs only ports until it wakes.
+            taken = self._world.claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
+            return spare.place(self._world, aim, aim.assignment.lane, blocks, taken)
+        return spare.place_beside(self._world, aim, blocks)
+
+    def _blocks(self, slot: str) -> spare.Counts:
+        """A way back is no obstacle within the group, as each step frees as much as it takes."""
+
+        def blocks(claim: Claim) -> bool:
+            if claim.kind is Kind.WAY_BACK:
+                return claim.slot not in self._aim
+            return not (claim.kind is Kind.TARGET and claim.slot == slot)
+
+        return blocks
+
+    def _passing_copies(self) -> list[CopyView]:
+        """Returns the copies, of this command's slots, that will leave a place free by themselves.
+
+        Another command's are not waited for, since its new version may hang.
+        """
+        commands = {goal.command for goal in self._goals.values()}
+        return [
+            copy
+            for goal in self._world.under_way.values()
+            if goal.command in commands
+            for slot in goal.target
+            for copy in self._world.slots.get(slot, ())
+            if copy.role in (Role.NEW, Role.OLD) and copy.phase not in (Phase.STUCK, Phase.STOPPED)
+        ]
+
+    # Replacements in place
+
+    def _off_strangers(self) -> list[Step]:
+        """A way back may lead to a place that a slot outside the group has since been given."""
+        for slot in self._left:
+            strangers = [name for name in self._holders(slot) if name not in self._left]
+            if (aim := self._aim[slot]) and strangers:
+
+                def blocks(claim: Claim, slot: str = slot) -> bool:
+                    return claim.slot != slot and claim.kind in (Kind.PLANNED, Kind.TARGET)
+
+                taken = self._world.claims.gpus(blocks)
+                placed = spare.place(self._world, aim, aim.assignment.lane, blocks, taken)
+                if isinstance(placed, Blueprint):
+                    return [Retarget(placed)]
+                return [self._give_up(Setback(slot, f"{strangers[0]} has its GPUs or ports now"))]
+        return []
+
+    def _harmless(self) -> list[Step]:
+        slots: dict[str, None] = {}
+        for slot in self._left:
+            if slot not in slots and self._aim[slot] and not self._takes_way_back(slot):
+                step = self._with_holders(slot)
+                if not (self._servers_in(step) or any(map(self._world.candidate, step))):
+                    slots |= dict.fromkeys(step)
+        return [self._replace(slots)] if slots else []
+
+    def _next_replacement(self) -> list[Step]:
+        steps = [self._with_holders(slot) for slot in self._left if self._aim[slot]]
+        steps.sort(key=lambda step: (self._takes_way_back(step[0]), self._servers_in(step)))
+        step = steps[0] if steps else list(self._left)
+        if self._servers_in(step):
+            if not self._balancers_caught_up():
+                return []
+            if (beside := self._start_beside(one[0] for one in steps)) is not None:
+                return beside
+            launches = [slot for slot in step if self._aim[slot] and not self._fits(slot)]
+            if (checks := self._prepare(launches, Work.CHECK)) is not None:
+                return checks
+        return [self._replace(step)]
+
+    def _replace(self, slots: Collection[str]) -> Replace:
+        """A set that takes over a front must show that it serves before the last one lets go."""
+        heirs = []
+        for goal in self._goals.values():
+            new = [slot for slot in goal.target if slot in slots and self._inherits_front(slot)]
+            if new and goal.stage == "forward" and not goal.on_trial:
+                heirs.append(max(new, key=self._readiness))
+        return Replace(tuple(slots), tuple(heirs))
+
+    def _inherits_front(self, slot: str) -> bool:
+        goal = self._goal_of[slot]
+        ports = ports_of({slot: goal.target[slot]}) - ports_of({slot: goal.good[slot]})
+        return bool(ports) and any(
+            copy.is_serving and ports & ports_of({name: giver.good[name]})
+            for name, giver in self._goal_of.items()
+            if not ports & ports_of({name: giver.target[name]})
+            for copy in self._world.slots.get(name, ())[:1]
+        )
+
+    def _readiness(self, slot: str) -> tuple[bool, bool]:
+        active = self._world.active(slot)
+        return (active.is_serving, active.lifecycle.wanted) if active else (False, True)
+
+    def _holders(self, slot: str) -> list[str]:
+        """Returns the other slots whose place in the plan overlaps this one's aim."""
+        return self._claimants(slot, Kind.PLANNED)
+
+    def _takes_way_back(self, slot: str) -> bool:
+        """Whether it needs what another set would want back, if that one's new version failed."""
+        own = self._goal_of[slot]
+        givers = self._claimants(slot, Kind.WAY_BACK)
+        return any(self._aim.get(name) and name not in own.target for name in givers)
+
+    def _claimants(self, slot: str, kind: Kind) -> list[str]:
+        if (aim := self._aim[slot]) is None:
+            return []
+        claims = self._world.claims.in_the_way(
+            promised(aim.assignment), lambda claim: claim.kind is kind and claim.slot != slot
+        )
+        return [claim.slot for claim in claims]
+
+    def _with_holders(self, slot: str) -> list[str]:
+        step = [slot]
+        for taker in step:  # The list grows as it is walked.
+            step += dict.fromkeys(name for name in self._holders(taker) if name not in step)
+        return step
+
+    def _fits(self, slot: str) -> bool:
+        active = self._world.active(slot)
+        return active is not None and active.fits_aim
+
+    def _servers_in(self, step: Iterable[str]) -> int:
+        """Returns how many serving copies the step would stop."""
+        copies = filter(None, map(self._world.active, step))
+        return sum(copy.is_serving and not copy.fits_aim for copy in copies)
+
+    # What takes time
+
+    def _needs_image(self, slot: str) -> bool:
+        aim, is_forward = self._aim[slot], self._goal_of[slot].stage == "forward"
+        return bool(aim and aim.needs_pull and is_forward and not self._fits(slot))
+
+    def _prepare(self, slots: list[str], work: Work) -> list[Step] | None:
+        """Returns None once the work is done for all of them, and has found nothing wrong."""
+        facts = {slot: self._world.facts.get((slot, work)) for slot in slots}
+        for slot, fact in facts.items():
+            if fact and fact.error:
+                return [self._give_up(Setback(slot, fact.error, is_refusal=work is Work.FETCH))]
+        if all(fact and fact.is_done for fact in facts.values()):
+            return None
+        return [Prepare(slot, work) for slot, fact in facts.items() if fact is None]
+
+    def _balancers_caught_up(self) -> bool:
+        """A balancer takes as long to see a replica come back as to see one leave."""
+        copies = filter(None, map(self._world.active, self._on_trial))
+        seen = [c.lifecycle.since + c.current.settings.drain_delay for c in copies if c.is_serving]
+        return self._decision.has_passed(max(seen, default=0), self._world.now)
+
+    def _old_copies_had_time(self) -> bool:
+        """An old copy may finish its requests for ever, but the change ends after stop_timeout."""
+        return all(
+            copy.is_serving
+            and self._decision.has_passed(
+                copy.role_since + copy.current.settings.stop_timeout, self._world.now
+            )
+            for slot in self._aim
+            for copy in self._world.slots.get(slot, ())
+            if copy.role in (Role.NEW, Role.OLD)
+            and copy.has_group
+            and copy.phase is not Phase.STUCK
+        )

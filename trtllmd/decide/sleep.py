@@ -1,0 +1,260 @@
+"""Puts on-demand slots to sleep and wakes them, as `take_turns` says.
+
+A slot that must make room is first closed to new requests, and sleeps once it has none. It opens
+again if its own requests have waited too long for that.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from trtllmd.allocation.claims import Kind
+from trtllmd.allocation.topology import best_set
+from trtllmd.allocation.turns import Cause, Contender, Turns, Wait, take_turns
+from trtllmd.common.record import changed
+from trtllmd.decide.steps import Decision, Restart, Retire, Sleep, Step, Wake
+from trtllmd.decide.world import CopyView, World
+from trtllmd.plan.build import replan
+from trtllmd.slot.copy import Role
+from trtllmd.slot.machine import ASLEEP, PREPARING, RUNNING, Phase
+
+_CAN_SLEEP = (*RUNNING, *PREPARING, Phase.BACKOFF)
+# A client that has given up on a load may be about to try again.
+_TIME_TO_RETRY = 10.0
+
+
+class Schedule:
+    def __init__(self, world: World, waiters: dict[tuple[str, int], str]) -> None:
+        """`waiters` names the always-on slot that each of some copies keeps from its launch."""
+        self._world, self._waiters = world, waiters
+        self._slots = {c.slot: c for c in world.actives() if c.slot in world.demands}
+        tried = (s for g in world.goals.values() if g.stage == "forward" for s in g.on_trial)
+        # A version that fell asleep would pass unproven.
+        self._on_trial = {
+            slot
+            for slot in tried
+            if slot in self._slots
+            and not (self._slots[slot].fits_aim and self._slots[slot].proof.has_passed)
+        }
+        self._others = dict(self._other_copies()) if self._slots else {}
+        self._turns = self._take_turns() if self._slots else Turns()
+
+    def obstacles(self) -> dict[str, str]:
+        """Returns why a slot on trial can't have a GPU, or must give one up to a request."""
+        found, world = {}, self._world
+        for name, wait in self._turns.waits.items():
+            demand, front = world.demands[name], self._slots[name].blueprint.settings.front
+            if wait.cause is Cause.NO_GPU and name in self._on_trial:
+                found[name] = f"it can't wake without {wait}"
+            waited = world.now - (demand.asked_since or world.now)
+            if wait.cause is Cause.STAYING and front and waited >= front.hold / 2:
+                for other in wait.others:
+                    copy = self._others.get(other) or self._slots[other]
+                    is_unasked = other in self._on_trial and not world.demands[other].waiting
+                    if copy.role is Role.NEW or is_unasked:
+                        found[copy.slot] = f"it was not ready in time, and {name} needed its GPU"
+        return found
+
+    def steps(self, decision: Decision) -> list[Step]:
+        if crowded := self._crowded_out():
+            return [Sleep(crowded, "another slot has its GPUs", wakes_again=True)]
+        steps: list[Step | None] = []
+        for name, copy in self._slots.items():
+            if reason := self._reason_to_sleep(copy):
+                steps.append(self._put_to_sleep(copy, reason, decision))
+            elif name in self._turns.wake:
+                steps.append(self._wake(copy, self._turns.wake[name]))
+        for name, reason in self._turns.sleep.items():
+            if (old := self._others.get(name)) and not old.is_stopped:
+                decision.awaited.add((old.slot, old.lane))
+                if decision.has_passed(self._last_moment(old), self._world.now):
+                    steps.append(Retire(old.slot, old.lane, reason))
+        decision.waits = {name: self._explained(name, w) for name, w in self._turns.waits.items()}
+        return [step for step in steps if step]
+
+    def _last_moment(self, old: CopyView) -> float:
+        """An old copy has until a request that waits for its GPUs has used half its hold."""
+        moments = [
+            (self._world.demands[name].asked_since or self._world.now) + front.hold / 2
+            for name, wait in self._turns.waits.items()
+            if _name_of(old) in wait.others
+            if (front := self._slots[name].blueprint.settings.front)
+        ]
+        return min(moments, default=math.inf)
+
+    def _crowded_out(self) -> str | None:
+        """A reload or a cordon can send a slot to GPUs on which another has its turn."""
+        for name, copy in self._slots.items():
+            if copy.phase in PREPARING and not copy.has_group:
+                rivals = self._world.claims.in_the_way(
+                    copy.blueprint.assignment, lambda claim: claim.kind is Kind.TURN
+                )
+                if any(claim.slot != name for claim in rivals):
+                    return name
+        return None
+
+    def _reason_to_sleep(self, copy: CopyView) -> str | None:
+        if not copy.lifecycle.is_awake:
+            return None
+        if waiter := self._waiters.get((copy.slot, copy.lane)):
+            return f"it made room for {waiter}"
+        if self._world.demands[copy.slot].sleep_wished and not self._is_changing(copy):
+            is_needed = copy.is_serving and self._has_own_requests(copy)
+            return None if is_needed else "an operator put it to sleep"
+        return self._turns.sleep.get(copy.slot)
+
+    def _put_to_sleep(self, copy: CopyView, reason: str, decision: Decision) -> Step | None:
+        """A server first finishes its requests, and is probed meanwhile."""
+        settings, now = copy.blueprint.settings, self._world.now
+        if not copy.is_serving:
+            return Sleep(copy.slot, reason) if copy.phase in _CAN_SLEEP else None
+        if copy.requests == 0:
+            keeps = settings.on_demand and settings.on_demand.sleep == "checkpoint"
+            return Sleep(copy.slot, reason, bool(keeps and copy.current.assignment.gpus))
+        decision.closed.add(copy.slot)
+        decision.awaited.add((copy.slot, copy.lane))
+        waiter = self._waiters.get((copy.slot, copy.lane))
+        if waiter and not self._world.slots[waiter][0].is_serving:
+            closed = self._world.demands[copy.slot].closed_since or now
+            if decision.has_passed(closed + settings.stop_timeout, now):
+                return Sleep(copy.slot, reason)
+        return None
+
+    def _wake(self, copy: CopyView, uuids: tuple[str, ...]) -> Step:
+        old, world = copy.blueprint, self._world
+        if set(uuids) == old.assignment.gpu_ids:
+            return Wake(old)
+        if copy.phase is Phase.SUSPENDED:
+            return Restart(copy.slot, "it gave up its checkpoint, to wake on another GPU")
+        gpus = sorted((world.pool.devices[uuid] for uuid in uuids), key=lambda gpu: gpu.index or 0)
+        there = changed(old.assignment, gpus=tuple(gpus))
+        context = replace(world.context, previous={old.name: there})
+        return Wake(replan({old.name: old}, world.node, context).blueprints.get(old.name, old))
+
+    def _explained(self, name: str, wait: Wait) -> Wait:
+        if wait.cause is not Cause.NO_GPU:
+            return wait
+        holders = self._world.claims.in_the_way(
+            self._slots[name].blueprint.assignment,
+            lambda claim: claim.kind is Kind.PLANNED and claim.slot != name,
+        )
+        return replace(wait, others=tuple(claim.slot for claim in holders[:1]))
+
+    def _take_turns(self) -> Turns:
+        pool, now = self._world.pool, self._world.now
+        # One replica wakes at the others' cost, unless one is up already.
+        first_of: dict[str, CopyView] = {}
+        for copy in sorted(
+            self._slots.values(),
+            key=lambda one: (not one.lifecycle.is_awake, one.phase is not Phase.SUSPENDED),
+        ):
+            if copy.phase in ASLEEP or copy.lifecycle.is_awake:
+                first_of.setdefault(copy.blueprint.set_name, copy)
+        contenders = [
+            self._contender(copy, is_extra=first_of.get(copy.blueprint.set_name) is not copy)
+            for copy in self._slots.values()
+        ]
+        holders = [_holder(name, copy) for name, copy in self._others.items()]
+
+        def choose(uuids: Sequence[str], count: int) -> list[str]:
+            return [card.uuid for card in best_set([pool.cards[uuid] for uuid in uuids], count, [])]
+
+        planned = self._world.claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
+
+        def usable(uuids: list[str]) -> list[str]:
+            gpus = (pool.devices[uuid] for uuid in uuids if uuid not in planned)
+            return [gpu.uuid for gpu in gpus if not (pool.withheld(gpu) or pool.trouble(gpu))]
+
+        # No count is met from MIG instances, so the slots on those take turns among themselves.
+        pinned = {gpu for one in contenders if one.is_pinned for gpu in one.home}
+        parts = [uuid for uuid in pinned if uuid in pool.devices and pool.devices[uuid].parent]
+        whole = [uuid for uuid, card in pool.cards.items() if not card.mig]
+        on_parts = [one for one in contenders if one.is_pinned and set(one.home) & set(parts)]
+        rest = [one for one in contenders if one not in on_parts]
+        turns = take_turns([*rest, *holders], usable(whole), now, choose)
+        more = take_turns([*on_parts, *holders], usable(parts), now)
+        return Turns(turns.sleep | more.sleep, turns.wake | more.wake, turns.waits | more.waits)
+
+    def _other_copies(self) -> Iterator[tuple[str, CopyView]]:
+        """Yields the copies that have GPUs for a while, and take no turns."""
+        for claim in self._world.claims:
+            if claim.kind in (Kind.HELD, Kind.BESIDE) and claim.assignment.gpus:
+                copy = self._world.copy(claim.slot, claim.lane)
+                if copy is not self._slots.get(claim.slot):
+                    yield _name_of(copy), copy
+
+    def _contender(self, copy: CopyView, *, is_extra: bool) -> Contender:
+        settings, demand = copy.blueprint.settings, self._world.demands[copy.slot]
+        assert settings.on_demand
+        is_awake, is_on_trial = copy.lifecycle.is_awake, copy.slot in self._on_trial
+        holds = copy.blueprint.assignment.gpu_ids if is_awake else frozenset()
+        if copy.has_group and copy.phase is not Phase.SUSPENDED:
+            holds |= copy.current.assignment.gpu_ids
+        asked_since = demand.asked_since or (self._world.now if is_on_trial else None)
+        stays_until = self._stays_until(copy)
+        return Contender(
+            name=copy.slot,
+            need=copy.blueprint.runtime().gpu_count,
+            holds=holds,
+            home=tuple(gpu.uuid for gpu in copy.blueprint.assignment.gpus),
+            is_pinned=isinstance(settings.gpus, tuple),
+            has_checkpoint=copy.phase is Phase.SUSPENDED,
+            asked_since=asked_since if copy.phase in ASLEEP else None,
+            is_extra=is_extra and not (demand.wake_wished or is_on_trial),
+            is_awake=is_awake,
+            is_leaving=not is_awake or (demand.closed_since is not None and stays_until < math.inf),
+            stays_until=stays_until,
+            idle_since=None if demand.is_busy else demand.active,
+            idle_limit=settings.on_demand.idle
+            if copy.is_serving or copy.lifecycle.needs_operator
+            else math.inf,
+        )
+
+    def _stays_until(self, copy: CopyView) -> float:
+        """Returns from when it must make room for another slot that is asked for."""
+        settings, demand = copy.blueprint.settings.on_demand, self._world.demands[copy.slot]
+        assert settings
+        if self._is_changing(copy):
+            return math.inf
+        if copy.lifecycle.needs_operator:
+            return copy.lifecycle.since + settings.min_awake
+        if demand.serving_since is not None:
+            is_needed = self._has_own_requests(copy)
+            return math.inf if is_needed else demand.serving_since + settings.min_awake
+        if copy.phase is Phase.BACKOFF and copy.lifecycle.failures > 1:
+            return 0.0
+        if demand.asked_since is None and not demand.is_busy and copy.phase in _CAN_SLEEP:
+            return demand.active + min(settings.min_awake, _TIME_TO_RETRY)
+        return math.inf
+
+    def _is_changing(self, copy: CopyView) -> bool:
+        others = self._world.slots[copy.slot][1:]
+        return copy.slot in self._on_trial or any(one.role is not Role.OLD for one in others)
+
+    def _has_own_requests(self, copy: CopyView) -> bool:
+        """Whether requests wait for it that it must serve before it may close."""
+        demand, front = self._world.demands[copy.slot], copy.blueprint.settings.front
+        if demand.closed_since is None:
+            return demand.waiting > 0
+        return front is not None and demand.must_open(front, self._world.now)
+
+
+def _name_of(copy: CopyView) -> str:
+    """A slot may have several copies in one role, and their ports tell them apart."""
+    if copy.role is Role.ACTIVE:
+        return copy.slot
+    port = min(copy.current.assignment.ports.values(), default=copy.lane)
+    return f"the {'old' if copy.role is Role.OLD else 'new'} copy of {copy.slot} (port {port})"
+
+
+def _holder(name: str, copy: CopyView) -> Contender:
+    """An old copy counts as a busy slot whose turn is over, and a new one as having to stay."""
+    is_staying = copy.role is not Role.ACTIVE and not copy.is_stopped
+    return Contender(
+        name=name,
+        need=0,
+        holds=copy.current.assignment.gpu_ids,
+        is_awake=is_staying,
+        is_leaving=not is_staying,
+        stays_until=0.0 if copy.role is Role.OLD else math.inf,
+    )

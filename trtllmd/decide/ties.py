@@ -1,0 +1,40 @@
+"""Groups the goals that can only succeed or fail together."""
+
+from collections.abc import Iterator
+
+from trtllmd.allocation.claims import Kind, promised
+from trtllmd.decide.world import World
+from trtllmd.state.records import Batch, Goal
+
+
+def tied_goals(world: World) -> Iterator[dict[str, Goal]]:
+    """Two are tied if one aims at a GPU, port or front that the other has or may need back."""
+    goals = world.under_way
+    set_of = {slot: name for name, goal in goals.items() for slot in goal.target}
+    front_owners = {port: name for name, goal in goals.items() for port in ports_of(goal.good)}
+    ties: dict[str, set[str]] = {name: set() for name in goals}
+    for name, goal in goals.items() if len(goals) > 1 else ():
+        others = {front_owners.get(port) for port in ports_of(goal.target)}
+        for blueprint in filter(None, goal.aim.values()):
+            claims = world.claims.in_the_way(
+                promised(blueprint.assignment),
+                lambda one: one.kind in (Kind.PLANNED, Kind.WAY_BACK),
+            )
+            others.update(set_of.get(claim.slot) for claim in claims)
+        for other in filter(None, others):
+            ties[name].add(other)
+            ties[other].add(name)
+    seen: set[str] = set()
+    for name in goals:
+        if name not in seen:
+            group = [name]
+            seen.add(name)
+            for member in group:  # The list grows as it is walked.
+                group += sorted(ties[member] - seen)
+                seen |= ties[member]
+            yield {member: goals[member] for member in group}
+
+
+def ports_of(batch: Batch) -> set[int]:
+    """Returns the ports of the fronts in it."""
+    return {port for one in batch.values() if one for port in one.settings.front_ports.values()}

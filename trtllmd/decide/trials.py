@@ -1,0 +1,67 @@
+"""Judges the slots that a goal has put on trial."""
+
+from collections.abc import Mapping
+
+from trtllmd.decide.steps import Decision, Finish, GoBack, Setback, Step
+from trtllmd.decide.ties import ports_of
+from trtllmd.decide.world import CopyView, World
+from trtllmd.slot.machine import OBSTACLE_TIMEOUT
+from trtllmd.state.records import Goal
+
+
+class Trials:
+    def __init__(self, world: World, decision: Decision, obstacles: Mapping[str, str]) -> None:
+        """`obstacles` says why a slot on trial can't have or keep its GPUs."""
+        self._world, self._decision, self._obstacles = world, decision, obstacles
+
+    def setback(self, slot: str, goal: Goal) -> Setback | None:
+        """Returns why the slot has failed its trial, if it has."""
+        active, candidate = self._world.active(slot), self._world.candidate(slot)
+        if active is None:
+            return None
+        if active.is_stopped and goal.stage == "forward":
+            gains_front = ports_of({slot: goal.target[slot]}) - ports_of({slot: goal.good[slot]})
+            is_done = active.fits_aim and active.proof.has_passed and not gains_front
+            return None if is_done else Setback(slot, "it was stopped before it had proved itself")
+        if (copy := candidate or (active if active.fits_aim else None)) is None:
+            return None
+        # The way back leads to a version that has served, so only its probe can be at fault.
+        if copy.proof.has_failed and not (copy.proof.rejects_probe and goal.stage == "back"):
+            return Setback(slot, copy.proof.reason, copy.proof.failure)
+        if candidate and candidate.lifecycle.finished:
+            return Setback(slot, candidate.lifecycle.reason)
+        if slot in self._obstacles:
+            return Setback(slot, self._obstacles[slot])
+        if copy is active and self.is_blocked(active):
+            return Setback(slot, active.lifecycle.reason)
+        return None
+
+    def is_pending(self, slot: str, goal: Goal) -> bool:
+        """Whether a slot that has met no setback has yet to prove itself."""
+        active = self._world.active(slot)
+        if active is None or not active.fits_aim:
+            return self._world.candidate(slot) is not None
+        if active.lifecycle.is_awake:
+            return not (active.is_serving and not active.proof.is_pending)
+        return goal.stage == "forward" and active.lifecycle.wanted and active.proof.is_pending
+
+    def is_blocked(self, copy: CopyView) -> bool:
+        """Whether it has waited so long for something on the host that it should not go on."""
+        since, now = copy.lifecycle.since, self._world.now
+        return copy.lifecycle.needs_operator and self._decision.has_passed(
+            since + OBSTACLE_TIMEOUT, now
+        )
+
+    def of_untested(self) -> list[Step]:
+        """A version that was put in force untested is judged by the first slot that runs it."""
+        steps: list[Step] = []
+        for name, goal in self._world.goals.items():
+            copies = (
+                [] if goal.is_under_way else [*filter(None, map(self._world.active, goal.target))]
+            )
+            if any(copy.proof.has_passed for copy in copies):
+                steps.append(Finish((name,)))
+            elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
+                setback = Setback(failed.slot, failed.proof.reason, failed.proof.failure)
+                steps.append(GoBack((name,), setback))
+        return steps

@@ -1,0 +1,136 @@
+"""All that `decide` knows: the goals, the copies, the GPUs, the demand and the time."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+
+from trtllmd.allocation.claims import Claims
+from trtllmd.allocation.pool import Pool
+from trtllmd.config.settings import NodeSettings
+from trtllmd.decide.demand import Demand
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.build import Context
+from trtllmd.slot.copy import Role
+from trtllmd.slot.machine import PREPARING, SERVING, Lifecycle, Phase
+from trtllmd.slot.proof import Proof
+from trtllmd.state.records import Goal, wanted_plan
+
+
+@dataclass(frozen=True)
+class CopyView:
+    role: Role
+    role_since: float
+    blueprint: Blueprint  # What its next launch is made from.
+    current: Blueprint  # What it runs now, or else what it will.
+    lifecycle: Lifecycle
+    proof: Proof
+    has_group: bool
+    fits_aim: bool  # It could take what its goal aims at without a restart.
+    requests: int | None  # What it still has from its front. None while it may get more.
+
+    @property
+    def slot(self) -> str:
+        return self.blueprint.name
+
+    @property
+    def lane(self) -> int:
+        return self.blueprint.assignment.lane
+
+    @property
+    def phase(self) -> Phase:
+        return self.lifecycle.phase
+
+    @property
+    def is_serving(self) -> bool:
+        return self.phase in SERVING
+
+    @property
+    def is_proven(self) -> bool:
+        return self.proof.has_passed and self.is_serving
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether it has been told to stop, as opposed to having exited by itself."""
+        return not (self.lifecycle.wanted or self.lifecycle.finished)
+
+
+class Work(Enum):
+    """The slow work that a step may need first."""
+
+    FETCH = auto()  # Get the image.
+    CHECK = auto()  # See that the launch can succeed, and read its weights ahead.
+
+
+@dataclass(frozen=True)
+class Fact:
+    """How far slow work for a slot's aim has got."""
+
+    is_done: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class World:
+    now: float
+    goals: Mapping[str, Goal]  # by replica set
+    slots: Mapping[str, tuple[CopyView, ...]]  # The first copy is the slot's own.
+    claims: Claims
+    pool: Pool
+    node: NodeSettings
+    context: Context
+    draining: Collection[str] = ()  # The cards that servers must leave now.
+    demands: Mapping[str, Demand] = field(default_factory=dict)
+    facts: Mapping[tuple[str, Work], Fact] = field(default_factory=dict)
+    # The slots whose further copy could not start where it was put.
+    no_spare: Collection[str] = ()
+
+    def active(self, slot: str) -> CopyView | None:
+        """Returns None for a slot that is not in the plan, though it may still be leaving."""
+        copies = self.slots.get(slot)
+        return copies[0] if copies and copies[0].role is Role.ACTIVE else None
+
+    def actives(self) -> Iterator[CopyView]:
+        return filter(None, map(self.active, self.slots))
+
+    def copy(self, slot: str, lane: int) -> CopyView:
+        return next(copy for copy in self.slots[slot] if copy.lane == lane)
+
+    def candidate(self, slot: str) -> CopyView | None:
+        """Returns the further copy that runs what the slot's goal aims at, if its own does not."""
+        active = self.active(slot)
+        if active is None or active.fits_aim:
+            return None
+        others = self.slots[slot][1:]
+        return next((copy for copy in others if copy.fits_aim and not copy.is_stopped), None)
+
+    def is_draining(self, copy: CopyView) -> bool:
+        return any(gpu.card in self.draining for gpu in copy.current.assignment.gpus)
+
+    @cached_property
+    def in_force(self) -> dict[str, Blueprint]:
+        return {copy.slot: copy.blueprint for copy in self.actives()}
+
+    @cached_property
+    def wanted(self) -> dict[str, Blueprint]:
+        return wanted_plan(self.in_force, self.goals.values())
+
+    @cached_property
+    def set_of(self) -> dict[str, str]:
+        """The goal that each slot is in."""
+        return {slot: name for name, goal in self.goals.items() for slot in goal.target}
+
+    @cached_property
+    def under_way(self) -> dict[str, Goal]:
+        return {name: goal for name, goal in self.goals.items() if goal.is_under_way}
+
+    @cached_property
+    def starting(self) -> list[CopyView]:
+        """The copies of always-on slots that are about to launch. Others make room for them."""
+        return [
+            copy
+            for copies in self.slots.values()
+            for copy in copies
+            if copy.phase in PREPARING and copy.role in (Role.ACTIVE, Role.MOVING)
+            if not copy.blueprint.settings.on_demand
+        ]

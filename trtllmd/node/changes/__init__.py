@@ -1,0 +1,1 @@
+"""Changes of version: what commands ask for, and the loop that carries it out."""

@@ -1,0 +1,177 @@
+"""Reads what a command asks for from the disk, within a deadline. It changes nothing."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.tasks import first, in_thread, sleep_awake
+from trtllmd.common.text import suggest
+from trtllmd.config.load import Config, load_config
+from trtllmd.config.secret_values import KnownSecrets
+from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
+from trtllmd.decide.proposal import Draft, OnDisk, propose, refuse_any, softened
+from trtllmd.diagnose.signatures import load_signatures
+from trtllmd.gpu.inventory import Inventory
+from trtllmd.gpu.monitor_client import read_inventory
+from trtllmd.gpu.static import is_static
+from trtllmd.node.changes.links import Links
+from trtllmd.node.changes.restore import restored
+from trtllmd.node.changes.safeguards import Safeguards
+from trtllmd.node.changes.snapshot import Snapshots
+from trtllmd.node.changes.versions import Versions
+from trtllmd.node.errors import NotFound, Refused
+from trtllmd.node.gpus.watch import GpuWatch
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.build import build_plan
+from trtllmd.plan.diff import edited_keys
+from trtllmd.state.live_config import LiveConfig
+from trtllmd.state.records import Batch, Version
+
+_GLANCE, _NVML_TIMEOUT, _READING_TIMEOUT = 2.0, 5.0, 120.0
+
+
+class Drafts:
+    def __init__(
+        self,
+        path: str,
+        plan: PlanInForce,
+        snapshots: Snapshots,
+        safeguards: Safeguards,
+        versions: Versions,
+        config: LiveConfig,
+        gpus: GpuWatch,
+        secrets: KnownSecrets,
+        links: Links,
+    ) -> None:
+        self.path, self._plan, self._snapshots = path, plan, snapshots
+        self._safeguards, self._versions, self._links = safeguards, versions, links
+        self._config, self._gpus, self._secrets = config, gpus, secrets
+
+    async def of_file(self, only: str | None = None, *, force: bool = False) -> Draft:
+        """`only` names one replica set to roll out, which `force` restarts in any case."""
+        return await _in_time(self._of_file(only, force))
+
+    async def of_version(self, name: str, number: int | None) -> Draft:
+        """It does not need the file, which may well be what is broken."""
+        return await _in_time(self._of_version(*self._versions.to_go_back_to(name, number)))
+
+    async def _of_file(self, only: str | None, force: bool) -> Draft:
+        config = await in_thread(load_config, self.path)
+        self._secrets.learn(config.slots.values())
+        inventory, wanted = await self._inventory(config.node), self._plan.wanted()
+        sets = {name: one.replica_set or name for name, one in config.slots.items()}
+        named = [name for name in sets if only in (name, sets[name])]
+        if only and not named:
+            hint = suggest(only, [*sets, *sets.values()])
+            raise NotFound(f"the config on disk has no replica set or slot {only!r}.{hint}")
+        # A slot that the command does not edit holds up no other, if its files are slow to answer.
+        edited = (n for n in sets if n not in wanted or wanted[n].settings != config.slots[n])
+        context = replace(
+            self._plan.context(),
+            inventory=inventory,
+            previous={n: one.assignment for n, one in (wanted | self._plan.blueprints).items()},
+            running=self._safeguards.running(),
+            awaited=named or list(edited) or None,
+        )
+        plan = await in_thread(build_plan, config, context)
+        problems = softened(
+            [*self._folder_problems(config), *plan.problems], wanted, plan.blueprints
+        )
+        problems += await self._safeguards.emptied_files(config, only)
+        try:
+            signatures = await in_thread(load_signatures, config.node.signatures)
+        except ConfigError as error:
+            raise ConfigError([*(p for p in problems if p.refuses), *error.problems]) from None
+        refuse_any(problems)
+        await self._links.look(named)
+        restarts = {
+            n: "--force" if force else "a link" for n in named if force or self._links.flipped(n)
+        }
+        draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
+        batch = self._batch_of(draft)
+        problems += map(config.locate, await self._safeguards.obstacles(batch))
+        refuse_any(problems)
+        return replace(
+            draft, notes=tuple(map(str, problems)), fallbacks=await self._fallbacks(batch)
+        )
+
+    async def _of_version(self, name: str, version: Version) -> Draft:
+        try:
+            draft = await self._restored(name, version)
+            refuse_any(await self._safeguards.obstacles(self._batch_of(draft)))
+        except ConfigError as error:
+            place = f"version {version.number} of {name}"
+            raise ConfigError(replace(problem, file=place) for problem in error.problems) from None
+        is_on_disk = await self._is_on_disk(draft.blueprints.values())
+        members = (old for old in self._plan.blueprints.values() if old.set_name == name)
+        return replace(
+            draft,
+            restarts={old.name: "a link" for old in members if old.survey.links != version.links},
+            drift=None if is_on_disk else f"it was rolled back to version {version.number}",
+        )
+
+    async def _restored(self, name: str, version: Version) -> Draft:
+        members = [old for old in self._plan.blueprints.values() if old.set_name == name]
+        secrets = set(self._secrets.certain)
+        earlier, problems = await in_thread(restored, version, members, self._config.node, secrets)
+        self._secrets.learn(blueprint.settings for blueprint in earlier.values())
+        refuse_any(problems)
+        return Draft(earlier, only=name)
+
+    async def _fallbacks(self, batch: Batch) -> Batch:
+        """A reboot starts whatever is on disk, so the version in force may never have served."""
+        sets: dict[str, Batch] = {}
+        for slot, old in self._plan.blueprints.items():
+            sets.setdefault(old.set_name, {})[slot] = old
+        fallbacks = Batch()
+        for name, members in sets.items():
+            is_edited = any(map(batch.get, members)) and name not in self._plan.goals
+            if is_edited and self._versions.of(name) and not self._versions.has_served(members):
+                with suppress(ConfigError, Refused):
+                    placed = self._batch_of(await self._restored(name, self._versions.of(name)[0]))
+                    fallbacks |= {slot: placed[slot] for slot in members if slot in placed}
+        return fallbacks
+
+    def _batch_of(self, draft: Draft) -> Batch:
+        return propose(self._snapshots.take(), draft).batch
+
+    async def _is_on_disk(self, blueprints: Iterable[Blueprint]) -> bool:
+        with suppress(ConfigError, asyncio.TimeoutError):
+            config = await asyncio.wait_for(in_thread(load_config, self.path), _GLANCE)
+            return all(
+                new.name in config.slots and not edited_keys(config.slots[new.name], new.settings)
+                for new in blueprints
+            )
+        return False
+
+    async def _inventory(self, node: NodeSettings) -> Inventory:
+        if is_static(node) or is_static(self._config.node):
+            return await in_thread(read_inventory, node)
+        await first(self._gpus.refresh(older_than=1), timeout=_NVML_TIMEOUT)
+        return self._gpus.inventory
+
+    def _folder_problems(self, config: Config) -> list[Problem]:
+        return [
+            config.locate(
+                Problem(
+                    f"a running daemon can't move out of {getattr(self._config.node, key)}. "
+                    "Put the value back, or stop the daemon and start it again.",
+                    key=f"node.{key}",
+                )
+            )
+            for key in FOLDER_KEYS
+            if getattr(config.node, key) != getattr(self._config.node, key)
+        ]
+
+
+async def _in_time(reading: Awaitable[Draft]) -> Draft:
+    task = asyncio.ensure_future(reading)
+    if await first(task, sleep_awake(_READING_TIMEOUT)):
+        raise Refused(
+            "the config or a model could not be read in time, so nothing changed; is a mount "
+            "hung? Mend it, or point the config elsewhere, and try again."
+        )
+    return task.result()

@@ -1,0 +1,128 @@
+"""What really happened in each change, for the commands that watch it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.config.load import Config
+from trtllmd.decide.proposal import Proposal
+from trtllmd.decide.steps import Setback
+from trtllmd.node.errors import Refused
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.slots import Slots
+from trtllmd.slot.copy import Role
+from trtllmd.slot.launch import Launch
+from trtllmd.slot.machine import SERVING, Phase
+from trtllmd.slot.waits import Result, result
+
+
+@dataclass(frozen=True)
+class ReloadReport:
+    proposal: Proposal
+    results: list[Result] = field(default_factory=list)
+    error: str | None = None
+    effects: dict[str, str] = field(default_factory=dict)  # by slot
+
+
+@dataclass(eq=False)
+class Outcome:
+    slots: tuple[str, ...]
+    launches: dict[str, Launch]  # Those that ran when the change began.
+    has_ended: bool = False
+    results: dict[str, Result] = field(default_factory=dict)
+    effects: dict[str, str] = field(default_factory=dict)  # How each slot was changed.
+    error: str | None = None
+    is_back: bool = False  # The change was given up, and the last good version is in force.
+    refusal: Problem | None = None  # It was given up before anything had changed.
+
+
+class Outcomes:
+    def __init__(self, plan: PlanInForce, slots: Slots) -> None:
+        self._plan, self._slots = plan, slots
+        self._open: dict[str, Outcome] = {}
+
+    def watch(self, sets: Iterable[str]) -> dict[Outcome, bool]:
+        """Returns the outcome of each, and whether going back is what the watcher hopes for."""
+        return {self._of(name): self._plan.goals[name].stage == "back" for name in sets}
+
+    async def report(
+        self, proposal: Proposal, config: Config | None, watched: dict[Outcome, bool]
+    ) -> ReloadReport:
+        await self._slots.changed.until(
+            lambda: self._slots.closing or all(one.has_ended for one in watched)
+        )
+        if not all(one.has_ended for one in watched):
+            raise Refused("the daemon began to stop before the change was complete.")
+        refusals = [one.refusal for one in watched if one.refusal]
+        if config and refusals and len(refusals) == len(watched) and not proposal.node_keys:
+            raise ConfigError(dict.fromkeys(map(config.locate, refusals)))
+        found, errors, effects = dict[str, Result](), dict[str, None](), dict[str, str]()
+        for outcome, wants_back in watched.items():
+            if wants_back and outcome.is_back:
+                effects |= dict.fromkeys(outcome.slots, "its change has ended, and was undone")
+                continue
+            found |= outcome.results
+            errors |= {outcome.error: None} if outcome.error else {}
+            effects |= {} if outcome.error else outcome.effects
+        acted = [c.slot for c in proposal.changes if c.kind in ("added", "removed", "restarted")]
+        shown = dict.fromkeys([*acted, *(slot for slot, one in found.items() if not one.ok)])
+        results = [found[slot] for slot in shown if slot in found]
+        return ReloadReport(
+            proposal, results, " ".join(errors) or None, effects | proposal.untested
+        )
+
+    def note_effect(self, slot: str, effect: str) -> None:
+        self._of(self._plan.set_of[slot]).effects[slot] = effect
+
+    def note_setback(self, setback: Setback) -> None:
+        name, slot = setback.slot, self._slots.get(setback.slot)
+        outcome, state = self._of(self._plan.set_of[name]), slot.phase.state if slot else "stopped"
+        outcome.results.setdefault(
+            name, Result(name, False, state, setback.reason, setback.failure)
+        )
+        if setback.is_refusal:
+            outcome.refusal = Problem(f"{setback.reason}.", key="container.image", slot=name)
+
+    def interrupt(self, sets: Iterable[str], error: str) -> None:
+        for outcome in filter(None, [self._open.pop(name, None) for name in sets]):
+            outcome.error, outcome.has_ended = error, True
+        self._slots.changed.fire()
+
+    def finish(self, name: str, setback: Setback | None) -> None:
+        outcome, goal = self._of(name), self._plan.goals[name]
+        for slot in filter(None, map(self._slots.get, goal.target)):
+            if goal.stage == "forward" and (
+                slot.wanted or slot.leaving or slot.name in goal.on_trial
+            ):
+                found = outcome.results.get(slot.name) or result(
+                    slot, slot.phase is not Phase.STUCK
+                )
+                outcome.results[slot.name] = replace(
+                    found, warning=self._warning(slot.name, outcome)
+                )
+        if setback:
+            outcome.error = f"{goal.error or 'it was given up'}. The old version fails too "
+            outcome.error += (
+                f"({setback.reason}), so any replica that works on the new one was left on it."
+            )
+        elif goal.error:
+            before = set(outcome.launches.values())
+            end = (
+                "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
+            )
+            outcome.error, outcome.is_back = f"{goal.error}. The last good version {end}.", True
+        outcome.has_ended = True
+        del self._open[name]
+
+    def _of(self, name: str) -> Outcome:
+        """An earlier daemon may have begun the change, so its outcome is made when first needed."""
+        if name not in self._open:
+            names = tuple(self._plan.goals[name].target)
+            slots = filter(None, map(self._slots.get, names))
+            self._open[name] = Outcome(names, {s.name: s.launch for s in slots if s.launch})
+        return self._open[name]
+
+    def _warning(self, slot: str, outcome: Outcome) -> str | None:
+        if any(c.role is Role.OLD and c.phase in SERVING for c in self._slots[slot].copies):
+            return "its old server is still finishing requests, and stops when they have ended"
+        return outcome.launches[slot].record.stop_warning if slot in outcome.launches else None

@@ -1,0 +1,106 @@
+"""The slow work that a step needs first. Each job has a deadline, and ends as a fact."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+
+from trtllmd.common.record import changed
+from trtllmd.common.task_group import Tasks
+from trtllmd.common.tasks import first, in_thread, sleep_awake
+from trtllmd.common.units import format_duration, format_size
+from trtllmd.decide.world import Fact, Work
+from trtllmd.groups.base import Backend
+from trtllmd.node.gate import Gate
+from trtllmd.node.images import Images
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.state.eventlog import EventLog
+
+_CHECK_TIMEOUT, _READ_AHEAD_TIMEOUT = 60.0, 600.0
+_WORTH_AN_EVENT = 2**30
+
+
+class Preparations:
+    def __init__(
+        self,
+        plan: PlanInForce,
+        gate: Gate,
+        images: Images,
+        backend: Backend,
+        events: EventLog,
+        tasks: Tasks,
+    ) -> None:
+        self._plan, self._gate, self._images = plan, gate, images
+        self._backend, self._events, self._tasks = backend, events, tasks
+        self.facts: dict[tuple[str, Work], Fact] = {}
+        self._jobs: dict[tuple[str, Work], tuple[Blueprint, asyncio.Task[None]]] = {}
+
+    def begin(self, slot: str, work: Work, on_done: Callable[[], None]) -> None:
+        aim = self._plan.aim_of(slot)
+        assert aim
+
+        async def job() -> None:
+            error = await (self._fetch if work is Work.FETCH else self._check)(aim)
+            self.facts[slot, work] = Fact(is_done=True, error=error)
+            on_done()
+
+        self.facts[slot, work] = Fact()
+        self._jobs[slot, work] = aim, self._tasks.spawn(job)
+
+    def drop_stale(self) -> None:
+        """Calls off the work for what is no longer aimed at."""
+        for key, (aim, task) in list(self._jobs.items()):
+            goal = self._plan.goal_of(key[0])
+            if not (goal and goal.is_under_way and goal.aim[key[0]] is aim):
+                task.cancel()
+                del self._jobs[key], self.facts[key]
+
+    async def _fetch(self, aim: Blueprint) -> str | None:
+        if error := await self._images.pull(aim):
+            return error
+        looking = asyncio.ensure_future(self._gate.survey(aim))
+        if await first(looking, sleep_awake(_CHECK_TIMEOUT)):
+            return _no_answer()
+        survey, refusal = looking.result()
+        if refusal is None and survey != aim.survey:
+            self._plan.follow_move(aim, changed(aim, survey=survey))
+        return refusal
+
+    async def _check(self, aim: Blueprint) -> str | None:
+        async def obstacle() -> str | None:
+            return (await self._gate.survey(aim))[1] or await self._gate.future_obstacle(aim)
+
+        looking = asyncio.ensure_future(obstacle())
+        error = (
+            _no_answer() if await first(looking, sleep_awake(_CHECK_TIMEOUT)) else looking.result()
+        )
+        if error is None and aim.settings.front:
+            await self._read_ahead(aim)
+        return error
+
+    async def _read_ahead(self, aim: Blueprint) -> None:
+        """Reads the weights into the page cache, while the old server still serves."""
+        called_off, began = threading.Event(), time.monotonic()
+        if not (paths := [*aim.survey.facts.folders, *aim.survey.links.values()]):
+            return
+        reading = in_thread(partial(self._backend.read_ahead, paths, called_off.is_set))
+        try:
+            is_read = await first(reading, timeout=_READ_AHEAD_TIMEOUT) == 0
+            if is_read and reading.result() >= _WORTH_AN_EVENT:
+                size, took = (
+                    format_size(reading.result()),
+                    format_duration(time.monotonic() - began),
+                )
+                self._events.add(
+                    "daemon", f"read {size} of weights ahead, in {took}", slot=aim.name
+                )
+        finally:
+            called_off.set()
+
+
+def _no_answer() -> str:
+    return (
+        f"its files or GPUs gave no answer in {format_duration(_CHECK_TIMEOUT)}; is a mount hung?"
+    )

@@ -1,0 +1,113 @@
+"""What a reload checks so as to lose no server: emptied files, and what a launch would meet."""
+
+import os
+from collections.abc import Mapping
+
+from trtllmd.common.errors import Problem, Severity
+from trtllmd.common.tasks import in_thread
+from trtllmd.common.text import printable, shorten
+from trtllmd.config.load import Config
+from trtllmd.node.gate import Gate
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.slots import Slots
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import compare, is_same_version
+from trtllmd.plan.fronts import front_ports
+from trtllmd.slot.machine import RUNNING
+from trtllmd.state.records import Batch
+
+_GAP = (
+    "is empty or not there, as after a failed copy or a lost mount, and {slots} would go with it. "
+    "Bring it back; or, if that is meant, write [slots] in the file or take it out of node.include."
+)
+_EMPTIED = "is now empty, as after a failed copy. If that is meant, write a comment in it."
+
+
+class Safeguards:
+    def __init__(self, plan: PlanInForce, slots: Slots, gate: Gate) -> None:
+        self._plan, self._slots, self._gate = plan, slots, gate
+
+    def running(self) -> dict[str, Blueprint]:
+        return {slot.name: slot.blueprint for slot in self._slots if slot.phase in RUNNING}
+
+    async def emptied_files(self, config: Config, only: str | None) -> list[Problem]:
+        """`only` names one replica set to roll out."""
+        concerned = {
+            name: old
+            for name, old in self._plan.blueprints.items()
+            if only in (None, name, old.set_name)
+        }
+        lost: dict[str, list[str]] = {}
+        for name, gap in self._plan.missing(config, concerned).items():
+            lost.setdefault(gap, []).append(name)
+        problems = [
+            Problem(_GAP.format(slots=shorten(", ".join(names), 80)), printable(gap))
+            for gap, names in lost.items()
+        ]
+        env_files = {
+            new.env_file
+            for name, old in concerned.items()
+            if (new := config.slots.get(name)) and new.env_file == old.settings.env_file
+            if new.env_file and old.settings.env_file_values and not new.env_file_values
+        }
+        for path in sorted(env_files):
+            if await in_thread(_is_empty, path):
+                problems.append(Problem(_EMPTIED, printable(path)))
+        return problems
+
+    async def obstacles(self, batch: Batch) -> list[Problem]:
+        """One refuses the change if a running server would be stopped for that launch."""
+        problems, changes = [], {name: new for name, new in batch.items() if new}
+        running = [slot.launch for slot in self._slots if slot.launch and slot.phase in RUNNING]
+        for name, new in changes.items():
+            old, slot = self._plan.blueprints.get(name), self._slots.get(name)
+            starts = slot.wanted if slot and old else new.settings.autostart
+            if not starts or compare(old, new).kind not in ("added", "restarted"):
+                continue
+            if obstacle := await self._gate.future_obstacle(new):
+                losers = (
+                    one
+                    for one in running
+                    if one.name == name or new.assignment.excludes(one.assignment)
+                )
+                if loser := next(losers, None):
+                    message = f"{obstacle}, so {loser.name} would be stopped for a launch that "
+                    message += "can't start. Mend that first, or stop the slot."
+                    problems.append(Problem(message, slot=name))
+                else:
+                    message = f"{obstacle}. The slot will wait until that clears."
+                    problems.append(Problem(message, slot=name, severity=Severity.WARNING))
+        return problems + await self._front_obstacles(changes)
+
+    async def _front_obstacles(self, changes: Mapping[str, Blueprint]) -> list[Problem]:
+        """A new front must be able to listen, and takes no running server's port unasked."""
+        holders = {
+            port: one for one in self._slots.launches() for port in one.assignment.all_ports()
+        }
+        planned = (*self._plan.blueprints.values(), *self._plan.wanted().values())
+        ours, problems = (
+            {*self._plan.route_names, *front_ports(one.settings for one in planned)},
+            [],
+        )
+        for new in {new.set_name: new for new in changes.values()}.values():
+            for key, port in new.settings.front_ports.items():
+                holder, cause = holders.get(port), None
+                if holder is None:
+                    address = new.settings.front_address
+                    cause = await self._gate.port_obstacle(address, 0 if port in ours else port)
+                elif holder.name in changes and is_same_version(
+                    holder.record.blueprint, changes[holder.name]
+                ):
+                    cause = f"port {port} is in use by {holder.name}, which would have to restart"
+                if cause:
+                    problems.append(
+                        Problem(f"{cause}. Choose another.", key=f"front.{key}", slot=new.name)
+                    )
+        return problems
+
+
+def _is_empty(path: str) -> bool:
+    try:
+        return os.path.getsize(path) == 0
+    except OSError:
+        return False

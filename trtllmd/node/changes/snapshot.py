@@ -1,0 +1,76 @@
+"""Describes the running node to `decide`."""
+
+import time
+from collections.abc import Collection, Mapping
+
+from trtllmd.allocation.claims import Claims
+from trtllmd.decide.world import CopyView, Fact, Work, World
+from trtllmd.node.fronts.fronts import Fronts
+from trtllmd.node.gpus.watch import GpuWatch
+from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.sleep.traffic import Traffic
+from trtllmd.node.slots import Slots
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import compare
+from trtllmd.slot.copy import Copy, Role
+from trtllmd.state.live_config import LiveConfig
+
+
+class Snapshots:
+    def __init__(
+        self,
+        plan: PlanInForce,
+        slots: Slots,
+        claims: Claims,
+        gpus: GpuWatch,
+        fronts: Fronts,
+        traffic: Traffic,
+        config: LiveConfig,
+    ) -> None:
+        self._plan, self._slots, self._claims, self._gpus = plan, slots, claims, gpus
+        self._fronts, self._traffic, self._config = fronts, traffic, config
+        # Comparing two blueprints is slow, so each copy's last answer is kept.
+        self._compared: dict[Copy, tuple[Blueprint, Blueprint, bool]] = {}
+
+    def take(
+        self, facts: Mapping[tuple[str, Work], Fact] = {}, no_spare: Collection[str] = ()
+    ) -> World:
+        self._compared = {c: self._compared[c] for c in self._slots.copies() if c in self._compared}
+        return World(
+            now=time.monotonic(),
+            goals=dict(self._plan.goals),
+            slots={slot.name: tuple(map(self._view, slot.copies)) for slot in self._slots},
+            claims=self._claims,
+            pool=self._gpus.pool(),
+            node=self._config.node,
+            context=self._plan.context(),
+            draining=self._gpus.draining,
+            demands=self._traffic.demands,
+            facts=facts,
+            no_spare=no_spare,
+        )
+
+    def _fits_aim(self, copy: Copy) -> bool:
+        goal, aim = self._plan.goal_of(copy.name), self._plan.aim_of(copy.name)
+        if aim is None or (goal and copy.role is Role.ACTIVE and copy.name in goal.forced):
+            return False
+        if aim is copy.blueprint or goal is None:
+            return aim is copy.blueprint
+        known = self._compared.get(copy)
+        if not (known and known[0] is copy.blueprint and known[1] is aim):
+            fits = compare(copy.blueprint, aim).kind != "restarted"
+            known = self._compared[copy] = copy.blueprint, aim, fits
+        return known[2]
+
+    def _view(self, copy: Copy) -> CopyView:
+        return CopyView(
+            role=copy.role,
+            role_since=copy.role_since,
+            blueprint=copy.blueprint,
+            current=copy.current,
+            lifecycle=copy.lifecycle,
+            proof=copy.proof,
+            has_group=copy.launch is not None,
+            fits_aim=self._fits_aim(copy),
+            requests=self._fronts.requests_of(copy.launch) if copy.launch else 0,
+        )

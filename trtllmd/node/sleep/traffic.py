@@ -1,0 +1,160 @@
+"""Counts requests at the fronts for `decide`, and closes the fronts that it says to.
+
+It runs only while there is an on-demand slot, or an old copy that finishes its requests.
+"""
+
+import asyncio
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from trtllmd.allocation.turns import Wait
+from trtllmd.common.task_group import Tasks
+from trtllmd.common.tasks import first
+from trtllmd.common.text import plural
+from trtllmd.common.units import format_duration
+from trtllmd.decide.demand import Demand
+from trtllmd.decide.steps import Decision, Sleep
+from trtllmd.node.fronts.fronts import Fronts
+from trtllmd.node.fronts.routes import is_routable
+from trtllmd.node.slots import Slots
+from trtllmd.slot import machine
+from trtllmd.slot.machine import ASLEEP, ENDING, SERVING, Phase
+from trtllmd.slot.slot import Slot
+from trtllmd.state.eventlog import EventLog
+
+# These pass between two looks at the fronts. The first applies while a request could wake a slot.
+_QUICK, _WHILE_EMPTYING, _SLOW = 0.1, 0.2, 1.0
+
+
+@dataclass
+class Wakes:
+    counts: Counter[str] = field(default_factory=Counter)  # By how it woke.
+    last_seconds: float | None = None
+
+
+class Traffic:
+    def __init__(self, slots: Slots, fronts: Fronts, events: EventLog, tasks: Tasks) -> None:
+        self._slots, self._fronts, self._events, self._tasks = slots, fronts, events, tasks
+        self.demands: dict[str, Demand] = {}
+        self.wakes: dict[str, Wakes] = defaultdict(Wakes)
+        self.waits: dict[str, Wait] = {}
+        self._waking: dict[str, tuple[float, str]] = {}  # Since when, and how.
+        self._awaited: set[tuple[str, int]] = set()
+        self._news = asyncio.Event()
+        self._job: asyncio.Task[None] | None = None
+
+    def begin(self, on_counts: Callable[[], None]) -> None:
+        self._on_counts = on_counts
+        self._fronts.subscribe(self._news.set)
+
+    @property
+    def is_needed(self) -> bool:
+        return bool(self._slots.on_demand or self._slots.unsettled or self.demands)
+
+    def is_idle(self, slot: str) -> bool:
+        return slot in self.demands and not self.demands[slot].is_busy
+
+    def wish(self, slot: Slot, *, awake: bool) -> None:
+        """Notes an operator's wish. It holds until it has come true once."""
+        self.demands.setdefault(slot.name, Demand(time.monotonic())).note_wish(awake=awake)
+        self._on_counts()
+
+    def observe(self) -> None:
+        """Brings each demand up to date with the state of its slot."""
+        now = time.monotonic()
+        self.demands = {n: self.demands.get(n) or Demand(now) for n in self._slots.on_demand}
+        self._waking = {name: one for name, one in self._waking.items() if name in self.demands}
+        for name, demand in self.demands.items():
+            slot = self._slots[name]
+            demand.note_state(slot.lifecycle, is_routable(slot.active), now)
+            if name in self._waking:
+                self._follow_wake(slot, now)
+
+    def put_to_sleep(self, step: Sleep) -> None:
+        slot, demand = self._slots[step.slot], self.demands[step.slot]
+        if step.wakes_again:
+            demand.note_wish(awake=True)
+        elif slot.phase not in SERVING:
+            demand.go_to_the_back()
+        slot.active.feed(
+            (machine.SuspendAsked if step.keeps_group else machine.SleepAsked)(step.reason)
+        )
+
+    def wake(self, slot: Slot) -> None:
+        how = "checkpoint" if slot.phase is Phase.SUSPENDED else "cold"
+        self._waking[slot.name] = time.monotonic(), how
+        slot.active.feed(machine.WakeAsked("it is waking"))
+
+    def follow(self, decision: Decision) -> None:
+        now, waited, self.waits = time.monotonic(), self.waits, decision.waits
+        self._awaited = decision.awaited
+        for name, demand in self.demands.items():
+            slot = self._slots[name]
+            if front := slot.blueprint.settings.front:
+                demand.note_closed(name in decision.closed, front, now)
+            if name in self.waits:
+                slot.active.feed(machine.Blocked(f"a request waits for {self.waits[name]}"))
+            elif name in waited and slot.phase in ASLEEP:
+                slot.active.feed(machine.Blocked("it wakes at the next request"))
+        self._fronts.close_to(decision.closed)
+        if self.is_needed and self._job is None:
+            self._job = self._tasks.spawn(self._count, repeatable=True)
+
+    def _follow_wake(self, slot: Slot, now: float) -> None:
+        began, how = self._waking.pop(slot.name)
+        if is_routable(slot.active):
+            self.wakes[slot.name].counts[how] += 1
+            self.wakes[slot.name] = Wakes(self.wakes[slot.name].counts, now - began)
+            way = "from its checkpoint" if how == "checkpoint" else "by a cold start"
+            self._events.add(
+                "daemon", f"woke {way} in {format_duration(now - began)}", slot=slot.name
+            )
+        elif slot.lifecycle.is_awake or slot.phase in ENDING:
+            self._waking[slot.name] = began, "cold" if slot.phase is Phase.LOADING else how
+
+    async def _count(self) -> None:
+        swept = 0.0
+        while self.is_needed and not self._slots.closing:
+            self._news.clear()
+            is_counted, now = await self._fronts.sample(), time.monotonic()
+            for name, demand in self.demands.items():
+                if slot := self._slots.get(name):
+                    demand.note_counts(self._fronts.counts_of(slot) if is_counted else None, now)
+            self._on_counts()
+            if self._awaited and now - swept >= _SLOW:
+                swept = now
+                await self._close_silent()
+            await self._rest()
+        self._job = None
+
+    async def _close_silent(self) -> None:
+        """No client that has gone silent may keep a GPU from what waits for it."""
+        for copy in [c for c in self._slots.copies() if (c.name, c.lane) in self._awaited]:
+            seconds = copy.current.settings.stop_timeout
+            # An answer that is not streamed is silent for as long as the server works on it.
+            load = copy.health.metrics.load if copy.health else None
+            limit = math.inf if load and load.running and load.tokens_per_second else seconds
+            if copy.launch and (count := await self._fronts.close_silent(copy.launch, limit)):
+                message = (
+                    f"closed {plural(count, 'connection')} that stayed silent for stop_timeout "
+                )
+                message += f"({format_duration(seconds)}), as its GPUs are needed"
+                self._events.add("daemon", message, slot=copy.name, warning=True)
+
+    async def _rest(self) -> None:
+        """Until the next look. While slots only sleep, a glance for a request will do."""
+        is_settled = not (self._fronts.closed or self._waking or self.waits)
+        slots = filter(None, map(self._slots.get, self.demands))
+        resting = {slot.phase for slot in slots if slot.wanted and slot.phase not in SERVING}
+        pause = _WHILE_EMPTYING if self._slots.unsettled else _SLOW
+        if is_settled and not resting:
+            await first(self._news.wait(), timeout=pause)
+            return
+        only_sleep = is_settled and resting <= set(ASLEEP)
+        for _ in range(round(pause / _QUICK)):
+            has_news = await first(self._news.wait(), timeout=_QUICK) is not None
+            if has_news or not only_sleep or await self._fronts.proxy.may_have_waiting():
+                return

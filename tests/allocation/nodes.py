@@ -43,7 +43,7 @@ def plan(inventory, *requests, after=None, cordoned=None, relocate=(), visible=N
         requests,
         inventory,
         settings(**node),
-        instance="0a1b2c3d",
+        node_id="0a1b2c3d",
         previous=after.assignments if after else {},
         cordoned=cordoned or {},
         relocate=relocate,

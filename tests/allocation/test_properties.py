@@ -99,7 +99,7 @@ def test_exclusive_slots_with_room_have_disjoint_cpus(inventory, layout):
 
 @given(st.sets(NAMES, min_size=2, max_size=5))
 def test_no_name_in_shared_memory_begins_another(slots):
-    daemons = [names.instance_id(nodes.settings(), salt) for salt in ("host", "container")]
+    daemons = [names.node_id_of(nodes.settings(), salt) for salt in ("host", "container")]
     owners = [(daemon, name) for daemon in daemons for name in slots]
     stems = [stem(*owner) for owner in owners for stem in (names.shm_prefix, names.tmp_dir)]
     ranks = [names.rank_prefix(names.shm_prefix(*o), rank) for o in owners for rank in (1, 10)]

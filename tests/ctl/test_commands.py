@@ -250,7 +250,7 @@ def test_a_frozen_daemon_does_not_hang_a_reader(tmp_path, monkeypatch):
         frozen.listen(0)
         for _ in range(3):  # the later ones find the backlog full
             with pytest.raises(CommandError, match="does not answer"):
-                Client("s").get("/v1/status", patience=0.01)
+                Client("s").get("/v1/status", timeout=0.01)
 
 
 def start(*argv, **streams):

@@ -247,7 +247,7 @@ def test_a_frozen_haproxy_costs_one_deadline(rig, a, monkeypatch):
     os.kill(worker, signal.SIGSTOP)
     try:
         with monkeypatch.context() as patch, pytest.raises(FrontError, match="gave no answer"):
-            patch.setattr(master, "PATIENCE", 0.2)
+            patch.setattr(master, "TIMEOUT", 0.2)
             rig.apply(route)
     finally:
         os.kill(worker, signal.SIGCONT)

@@ -44,7 +44,7 @@ class Bench:
         self.config = load_config(str(self.path))
         earlier = after.blueprints if after else {}
         known = {
-            "instance": "1nstance",
+            "node_id": "1nstance",
             "inventory": static_inventory(self.config.node) or no_gpus(),
             "environ": self.environ,
             "previous": {name: slot.assignment for name, slot in earlier.items()},

@@ -4,7 +4,7 @@ import pytest
 
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.redact import Redactor
-from trtllmd.state.eventlog import KEPT, EventLog, read_events
+from trtllmd.state.eventlog import MOST_EVENTS, EventLog, read_events
 
 
 class AtOnce:
@@ -32,10 +32,12 @@ def test_the_next_daemon_goes_on_with_the_history(tmp_path):
 def test_it_is_bounded_in_memory_and_on_disk(tmp_path):
     path = tmp_path / "events"
     log = opened(path)
-    for number in range(3 * KEPT):
+    for number in range(3 * MOST_EVENTS):
         log.add("daemon", str(number))
-    assert messages(path) == [str(number) for number in range(2 * KEPT, 3 * KEPT)]
-    assert len(log.entries) == KEPT and len(path.read_bytes().splitlines()) < 1.3 * KEPT
+    assert messages(path) == [str(number) for number in range(2 * MOST_EVENTS, 3 * MOST_EVENTS)]
+    assert (
+        len(log.entries) == MOST_EVENTS and len(path.read_bytes().splitlines()) < 1.3 * MOST_EVENTS
+    )
 
 
 @pytest.mark.parametrize("damage", [b'{"seq": 2, "ti', b"\xff\0\n", b"7\n", b'["format"]\n'])

@@ -303,5 +303,5 @@ class MemoryProxy:
         self.requests[name] += 1
         self.waiting[name] = self.waiting.get(name, 0) + 1
 
-    async def stop(self, patience):
+    async def stop(self, timeout):
         self.pid = None

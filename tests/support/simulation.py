@@ -78,7 +78,7 @@ class Simulation:
         while self._clients:
             self._clients.pop().cancel()
         self.node.flush = no_flush
-        for store in (self.node.running, self.node.lasting):
+        for store in (self.node.running, self.node.durable):
             store.folder.call = lambda *_: asyncio.Future()
         await self.node.close()
 
@@ -97,7 +97,7 @@ class Simulation:
             self.node = Node(
                 start.in_force, start.found, str(self.path), self.backend, prober, self.proxy
             )
-            for store in (self.node.running, self.node.lasting) if self.disk_seconds else ():
+            for store in (self.node.running, self.node.durable) if self.disk_seconds else ():
                 self._slow_down(store)
             self.node.begin(start.config)
 

@@ -23,7 +23,7 @@ from trtllmd.slot.slot import Slot
 _LAUNCHES = 3
 _LINES = 2000
 _GZIP = 31
-_READ_PATIENCE = 30.0
+_READ_TIMEOUT = 30.0
 _LEFT_OUT: Any = {"settings": {"env_file_values": True, "env": True, "health": {"headers"}}}
 
 
@@ -52,7 +52,7 @@ async def bundle(node: Node, views: Views, slots: list[Slot]) -> AsyncIterator[b
         try:
             parts = await logs.call(partial(log_parts, logs.path))
             for launch in sorted({launch for launch, _ in parts})[-_LAUNCHES:]:
-                text = await logs.call(partial(read_log, logs.path, launch), _READ_PATIENCE)
+                text = await logs.call(partial(read_log, logs.path, launch), _READ_TIMEOUT)
                 yield await in_thread(add, f"slots/{slot.name}/launch-{launch}.log", text)
         except Hung as error:
             yield add(f"slots/{slot.name}/no-logs.txt", f"{error}\n")

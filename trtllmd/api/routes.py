@@ -25,7 +25,7 @@ from trtllmd.slot.slot import Slot
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MOST_LOGS = 64
-_STORE_PATIENCE = 0.5
+_STORE_TIMEOUT = 0.5
 
 
 class Routes:
@@ -100,7 +100,7 @@ class Routes:
     async def _settled(self, request: web.Request) -> None:
         if request.method == "POST":
             await self._node.fronts.in_step()
-        await self._node.stored(_STORE_PATIENCE)  # what a client has seen outlasts this daemon
+        await self._node.stored(_STORE_TIMEOUT)  # what a client has seen outlasts this daemon
 
     async def _status(self, request: web.Request) -> web.Response:
         await self._node.status.refresh()
@@ -185,7 +185,7 @@ class Routes:
             slots = [slot for slot in slots if slot.wanted]
         act = partial(self._node.commands.act, verb, slots, caller(request))
         if verb == "stop" and self._stoppers.is_used_up:  # it must get through all the same
-            await first(act(wait=False), timeout=_STORE_PATIENCE)
+            await first(act(wait=False), timeout=_STORE_TIMEOUT)
             raise Refused("the stop has begun, but too many clients are waiting for one.")
         with self._stoppers if verb == "stop" else self._waiters:
             results = await act(wait=asked.wait)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from trtllmd.common.folder_calls import PATIENCE, FolderCalls, Hung
+from trtllmd.common.folder_calls import TIMEOUT, FolderCalls, Hung
 from trtllmd.logs.follower import Follower, LogLine, LogQuery, NoSuchLog
 from trtllmd.logs.reader import Position
 from trtllmd.node.errors import Refused
@@ -18,7 +18,7 @@ from trtllmd.state.eventlog import EventLog
 
 T = TypeVar("T")
 _POLL = 0.1
-_SEARCH_PATIENCE = 60.0
+_SEARCH_TIMEOUT = 60.0
 _LINES_AT_ONCE = 500
 
 
@@ -41,7 +41,7 @@ class LogSource:
         try:
             await self._call(partial(os.path.isdir, path))
             opening = partial(Follower.of, path, self._slot.shown_launch, query)
-            self.follower = await self._call(opening, _SEARCH_PATIENCE)
+            self.follower = await self._call(opening, _SEARCH_TIMEOUT)
         except Hung:
             raise Refused(f"{path} does not answer; is its mount hung?") from None
         except NoSuchLog:
@@ -57,9 +57,9 @@ class LogSource:
             self.unsent += lines
         return True
 
-    async def _call(self, work: Callable[[], T], patience: float = PATIENCE) -> T:
+    async def _call(self, work: Callable[[], T], timeout: float = TIMEOUT) -> T:
         async with self._turns:
-            return await self._folder.call(work, patience)
+            return await self._folder.call(work, timeout)
 
 
 async def log_lines(
@@ -110,7 +110,7 @@ async def log_lines(
             with suppress(Hung):
                 is_quiet &= not await source.fill()
             yield _ndjson(take(source) for _ in range(min(len(source.unsent), _LINES_AT_ONCE)))
-        await asyncio.sleep(_POLL * is_quiet)
+        await asyncio.sleep(_POLL if is_quiet else 0)
 
 
 async def event_lines(

@@ -12,7 +12,7 @@ from trtllmd.common.shared_thread import in_shared_thread
 from trtllmd.common.tasks import AwakeTimer, in_thread
 
 T = TypeVar("T")
-PATIENCE = 5.0
+TIMEOUT = 5.0
 NO_ANSWER = "it does not answer"
 _SLICE = 0.25
 
@@ -34,19 +34,19 @@ class FolderCalls:
     def is_hung(self) -> bool:
         return bool(self._overdue)
 
-    async def call(self, work: Callable[[], T], patience: float = PATIENCE) -> T:
+    async def call(self, work: Callable[[], T], timeout: float = TIMEOUT) -> T:
         """Raises Hung."""
-        return await self._call(in_thread, work, patience)
+        return await self._call(in_thread, work, timeout)
 
-    async def check(self, work: Callable[[], T], patience: float = PATIENCE) -> T:
+    async def check(self, work: Callable[[], T], timeout: float = TIMEOUT) -> T:
         """A `call` that is quick, and is made every few seconds."""
-        return await self._call(in_shared_thread, work, patience)
+        return await self._call(in_shared_thread, work, timeout)
 
     async def _call(
         self,
         start: Callable[[Callable[[], T]], "asyncio.Future[T]"],
         work: Callable[[], T],
-        patience: float,
+        timeout: float,
     ) -> T:
         if self._overdue:
             raise Hung(self.path)
@@ -62,7 +62,7 @@ class FolderCalls:
             self._overdue.discard(running)
             decided.set()
 
-        timer = AwakeTimer(patience, give_up)
+        timer = AwakeTimer(timeout, give_up)
         running.add_done_callback(returned)
         await decided.wait()
         if not running.done():
@@ -95,8 +95,8 @@ class Call(Generic[T]):
         slices = range(round(seconds / _SLICE))
         return self._ended.is_set() or any(self._ended.wait(_SLICE) for _ in slices)
 
-    def result(self, patience: float = PATIENCE) -> T:
+    def result(self, timeout: float = TIMEOUT) -> T:
         """Raises Hung."""
-        if not self.ends_within(patience):
+        if not self.ends_within(timeout):
             raise Hung(self._path)
         return self._outcome.result()

@@ -68,7 +68,7 @@ def _replaced(
             return {name: walk(f"{key}.{name}".lstrip("."), item) for name, item in value.items()}
         if isinstance(value, tuple):
             return tuple(
-                walk(key, item, str(value[at - 1]) * bool(at)) for at, item in enumerate(value)
+                walk(key, item, str(value[at - 1]) if at else "") for at, item in enumerate(value)
             )
         if not isinstance(value, str) or key in _NEVER_SECRET:
             return value

@@ -13,7 +13,7 @@ from typing import Any
 from trtllmd.common.text import printable, shorten
 from trtllmd.containers.facts import EngineFacts, ImageFacts
 
-_PATIENCE = 8.0
+_TIMEOUT = 8.0
 _NO_IMAGE = re.compile("no such image|image not known", re.IGNORECASE)
 _NOISE = re.compile(r"^(?:time=\S+ level=warn|WARN|See '|Run '|Usage:|Emulate Docker)")
 
@@ -104,7 +104,7 @@ class Engine:
     def ask(self, *words: str) -> str:
         with self.start(*words) as client:
             try:
-                out, errors = client.communicate(timeout=_PATIENCE)
+                out, errors = client.communicate(timeout=_TIMEOUT)
             except subprocess.TimeoutExpired:
                 end(client)
                 raise EngineError(f"{self.name} does not answer") from None

@@ -21,8 +21,8 @@ class Pull:
     @property
     def progress(self) -> str:
         layers = list(self._layers.values())
-        how_far = f"{sum(layers)} of " * any(layers) + plural(len(layers), "layer")
-        return f"pulling {self.image}" + f" ({how_far})" * bool(layers)
+        how_far = (f"{sum(layers)} of " if any(layers) else "") + plural(len(layers), "layer")
+        return f"pulling {self.image}" + (f" ({how_far})" if layers else "")
 
     def run(self) -> None:
         """Blocks. Raises EngineError."""

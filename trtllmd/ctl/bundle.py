@@ -13,11 +13,11 @@ from trtllmd.ctl.client import Client, quote, target
 from trtllmd.ctl.errors import DONE, FAILED, USAGE, CommandError
 from trtllmd.ctl.output import show_json
 
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 
 
 def run(client: Client, args: Namespace) -> int:
-    blocks = client.blocks(target("/v1/bundle", slot=args.slot), patience=_PATIENCE)
+    blocks = client.blocks(target("/v1/bundle", slot=args.slot), timeout=_TIMEOUT)
     if args.output == "-":
         if args.json or sys.stdout.isatty():
             raise CommandError(USAGE, "-o - writes an archive: redirect it, and leave out --json.")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from trtllmd.common.terminal import show
-from trtllmd.ctl.client import PATIENCE, Client, Json, target
+from trtllmd.ctl.client import TIMEOUT, Client, Json, target
 from trtllmd.ctl.errors import DONE, FAILED, CommandError
 from trtllmd.ctl.explain import advice_for, other_evidence, telling_line
 from trtllmd.ctl.output import quoted, show_json, wrap
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from trtllmd.api.answers import DaemonJson, FailureJson, ReloadJson, ResultJson
 
 # For what waits on no server, but may read models from a slow mount or start a new daemon.
-_LONG_PATIENCE = 120.0
+_LONG_TIMEOUT = 120.0
 _POLL = 0.05
 _WOULD = {"added": "add", "removed": "remove", "restarted": "restart", "updated": "update"}
 
@@ -26,26 +26,26 @@ _WOULD = {"added": "add", "removed": "remove", "restarted": "restart", "updated"
 def act(client: Client, args: Namespace) -> int:
     """start, stop, restart, sleep and wake."""
     body = {"slots": args.slots, "all": args.all, "wait": not args.no_wait}
-    patience = _LONG_PATIENCE if args.no_wait else None
-    answer = post_with_progress(client, f"/v1/{args.command}", body, args.slots, patience)
+    timeout = _LONG_TIMEOUT if args.no_wait else None
+    answer = post_with_progress(client, f"/v1/{args.command}", body, args.slots, timeout)
     return _finish(client, args, answer, [])
 
 
 def wait(client: Client, args: Namespace) -> int:
     # It often comes right after `trtllmd run &`.
-    client.await_listener(PATIENCE if args.timeout is None else min(args.timeout, PATIENCE))
+    client.await_listener(TIMEOUT if args.timeout is None else min(args.timeout, TIMEOUT))
     body = {"slots": args.slots, "all": args.all, "timeout": args.timeout}
     # A socket's timeout overflows at some point; the daemon's own clock is the one that counts.
-    patience = None if args.timeout is None else min(args.timeout, 1e6) + PATIENCE
+    timeout = None if args.timeout is None else min(args.timeout, 1e6) + TIMEOUT
     return _finish(
-        client, args, post_with_progress(client, "/v1/wait", body, args.slots, patience), []
+        client, args, post_with_progress(client, "/v1/wait", body, args.slots, timeout), []
     )
 
 
 def reload(client: Client, args: Namespace) -> int:
     body = {"dry_run": args.dry_run, "wait": not args.no_wait}
-    patience = _LONG_PATIENCE if args.no_wait or args.dry_run else None
-    answer = post_with_progress(client, "/v1/reload", body, [], patience)
+    timeout = _LONG_TIMEOUT if args.no_wait or args.dry_run else None
+    answer = post_with_progress(client, "/v1/reload", body, [], timeout)
     return _finish(client, args, answer, _changes(answer, has_waited=not args.no_wait))
 
 
@@ -78,7 +78,7 @@ def uncordon(client: Client, args: Namespace) -> int:
 
 
 def upgrade(client: Client, args: Namespace) -> int:
-    answer = client.post("/v1/upgrade", {}, patience=_LONG_PATIENCE, idle=None)
+    answer = client.post("/v1/upgrade", {}, timeout=_LONG_TIMEOUT, idle=None)
     daemon = _successor(client, answer["pid"])
     answer |= {"to": daemon["version"], "new_pid": daemon["pid"]}
     text = f"The daemon now runs {answer['to']} as pid {daemon['pid']} (it was {answer['from']})."
@@ -86,7 +86,7 @@ def upgrade(client: Client, args: Namespace) -> int:
 
 
 def _successor(client: Client, old_pid: int) -> DaemonJson:
-    deadline = time.monotonic() + _LONG_PATIENCE
+    deadline = time.monotonic() + _LONG_TIMEOUT
     while time.monotonic() < deadline:
         with suppress(CommandError):
             daemon: DaemonJson = client.get("/v1/status")["daemon"]

@@ -16,7 +16,7 @@ from trtllmd.ctl.errors import FAILED, NOT_FOUND, UNREACHABLE, USAGE, CommandErr
 Json = dict[str, Any]
 
 # How long a daemon may stay silent over a request that waits for nothing.
-PATIENCE = 10.0
+TIMEOUT = 10.0
 _TICK = 0.25
 _BLOCK = 64 * 1024
 _EXIT_CODES = {400: USAGE, 403: UNREACHABLE, 404: NOT_FOUND}
@@ -52,42 +52,42 @@ class Client:
     def __init__(self, path: str) -> None:
         self.path = path
 
-    def get(self, path: str, *, patience: float = PATIENCE) -> Any:
-        return self._decode(b"".join(self.blocks(path, patience=patience)))
+    def get(self, path: str, *, timeout: float = TIMEOUT) -> Any:
+        return self._decode(b"".join(self.blocks(path, timeout=timeout)))
 
     def post(
-        self, path: str, body: Json, *, patience: float | None, idle: Callable[[], None] | None
+        self, path: str, body: Json, *, timeout: float | None, idle: Callable[[], None] | None
     ) -> Any:
         """`idle` is called now and then until the answer comes."""
-        with self._connect(patience) as connection:
+        with self._connect(timeout) as connection:
             _send(connection, "POST", path, json.dumps(body).encode())
             waited = 0.0
             while idle and not select.select([connection], [], [], _TICK)[0]:
                 idle()
-                if patience is not None and (waited := waited + _TICK) > patience:
+                if timeout is not None and (waited := waited + _TICK) > timeout:
                     raise TimeoutError
             return self._decode(b"".join(self._body(connection)))
 
-    def blocks(self, path: str, *, patience: float, follow: bool = False) -> Iterator[bytes]:
-        with self._connect(patience) as connection:
+    def blocks(self, path: str, *, timeout: float, follow: bool = False) -> Iterator[bytes]:
+        with self._connect(timeout) as connection:
             _send(connection, "GET", path, b"")
             yield from self._body(connection, follow)
 
     def batches(self, path: str, *, follow: bool) -> Iterator[list[Any]]:
         """The lines of an NDJSON answer, as they arrive."""
         rest = b""
-        for block in self.blocks(path, patience=PATIENCE, follow=follow):
+        for block in self.blocks(path, timeout=TIMEOUT, follow=follow):
             *lines, rest = (rest + block).split(b"\n")
             yield [self._decode(line) for line in lines if line.strip()]
         if rest.strip():
             yield [self._decode(rest)]
 
-    def await_listener(self, patience: float) -> None:
+    def await_listener(self, timeout: float) -> None:
         """Give a daemon time to open its socket. What is wrong is for the next request to say."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             try:
-                with self._connect(patience):
+                with self._connect(timeout):
                     return
             except CommandError as error:
                 if not isinstance(error.__cause__, FileNotFoundError | ConnectionRefusedError):
@@ -95,13 +95,13 @@ class Client:
             time.sleep(_TICK)
 
     @contextmanager
-    def _connect(self, patience: float | None) -> Iterator[socket.socket]:
+    def _connect(self, timeout: float | None) -> Iterator[socket.socket]:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(patience or PATIENCE)
+            connection.settimeout(timeout or TIMEOUT)
             try:
                 with socket_address(self.path) as address:
                     connection.connect(address)
-                connection.settimeout(patience)
+                connection.settimeout(timeout)
                 yield connection
             except (OSError, EOFError) as error:
                 raise self._unreachable(_diagnose(error)) from error

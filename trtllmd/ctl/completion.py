@@ -12,7 +12,7 @@ from trtllmd.ctl.client import Client
 from trtllmd.ctl.errors import DONE, CommandError
 
 _WANTS_FILES = 3  # the exit code by which the scripts know to offer file names
-_PATIENCE = 1.0
+_TIMEOUT = 1.0
 _FILE_NAMES = ("FILE", "SOCKET")
 _HELP = Argument("-h", "--help", action="help")
 _VERSION = Argument("--version", action="version")
@@ -70,10 +70,10 @@ def _values(argument: Argument, client: Client) -> list[str]:
     kind = argument.options.get("metavar")
     try:
         if kind == "GPU":
-            gpus = client.get("/v1/gpus", patience=_PATIENCE)["gpus"]
+            gpus = client.get("/v1/gpus", timeout=_TIMEOUT)["gpus"]
             return [gpu["uuid"] if gpu["index"] is None else str(gpu["index"]) for gpu in gpus]
         if kind in ("SLOT", "NAME"):
-            slots = client.get("/v1/status", patience=_PATIENCE)["slots"]
+            slots = client.get("/v1/status", timeout=_TIMEOUT)["slots"]
             if kind == "NAME":
                 return [slot["replica_set"] or slot["name"] for slot in slots]
             sets = [slot["replica_set"] for slot in slots if argument.options["nargs"]]

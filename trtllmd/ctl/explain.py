@@ -188,7 +188,7 @@ def _history(answer: ExplainJson, named: str | None) -> list[str]:
         times = [when for when, _ in run]
         for when in times[:1] if text.startswith("failure: ") else times:
             merged = len(times) > 1 and text.startswith("failure: ")
-            count = f" ({len(times)} times, to {clock(times[-1])[11:]})" * merged
+            count = f" ({len(times)} times, to {clock(times[-1])[11:]})" if merged else ""
             shown = "failure: as above" if text == f"failure: {named}" else text
             line = printable(f"  {clock(when)[5:]} {shown}").expandtabs(4)
             lines.append(shorten(line, width() - len(count)) + count)

@@ -30,7 +30,7 @@ def render(answer: HistoryJson) -> list[str]:
         return wrap(f"No version of {answer['name']} has served yet.", "")
     rows = [
         (
-            f"{one['number']}" + " (running)" * one["running"],
+            f"{one['number']}" + (" (running)" if one["running"] else ""),
             clock(one["time"]),
             one["how"],
             None if one["uid"] is None else _user(one["uid"]),

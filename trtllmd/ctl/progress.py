@@ -21,20 +21,20 @@ _SETTLED = ("ready", "stopped", "failed")
 
 
 def post_with_progress(
-    client: Client, path: str, body: Json, slots: Sequence[str], patience: float | None = None
+    client: Client, path: str, body: Json, slots: Sequence[str], timeout: float | None = None
 ) -> Any:
     if not is_terminal(sys.stderr):
-        return client.post(path, body, patience=patience, idle=None)
+        return client.post(path, body, timeout=timeout, idle=None)
 
     def draw() -> None:
         with suppress(CommandError):  # the command's own connection reports what is wrong
-            status = client.get(target("/v1/status", slot=list(slots)), patience=1)
+            status = client.get(target("/v1/status", slot=list(slots)), timeout=1)
             width = terminal_width(sys.stderr)
             line = "; ".join(status["daemon"]["pulls"]) or summary(status["slots"])
             _write(shorten(printable(line), max(width - 1, 10)))
 
     try:
-        return client.post(path, body, patience=patience, idle=draw)
+        return client.post(path, body, timeout=timeout, idle=draw)
     except KeyboardInterrupt:
         show([f"{_ERASE}No longer waiting; the daemon carries on."], sys.stderr)
         raise

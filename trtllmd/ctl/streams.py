@@ -18,7 +18,7 @@ from trtllmd.ctl.output import clock
 if TYPE_CHECKING:
     from trtllmd.api.answers import EventJson
 
-_RESPAWN_PATIENCE = 60.0
+_RESPAWN_TIMEOUT = 60.0
 _RETRY = 0.1
 _USUAL_EVENTS, _ALL_EVENTS = 50, 100_000
 
@@ -60,7 +60,7 @@ def _log_line(entry: Json, only_rank: int | None) -> str:
     when = f"{clock(entry['time']) if entry['time'] else '?':<19} " if "time" in entry else ""
     slot = f"{entry['slot']} | " if "slot" in entry else ""
     tagged = entry["rank"] is not None and only_rank is None
-    return when + printable(slot + f"[{entry['rank']}] " * tagged + entry["text"])
+    return when + printable(slot + (f"[{entry['rank']}] " if tagged else "") + entry["text"])
 
 
 def _unix(moment: float | None) -> str | None:
@@ -114,11 +114,7 @@ def _follow(client: Client, path: Callable[[], str]) -> Iterator[list[Any]]:
                 yield batch
         except CommandError as error:
             lost = lost or time.monotonic()
-            if (
-                not heard
-                or error.code != UNREACHABLE
-                or time.monotonic() - lost > _RESPAWN_PATIENCE
-            ):
+            if not heard or error.code != UNREACHABLE or time.monotonic() - lost > _RESPAWN_TIMEOUT:
                 raise
             if not os.path.exists(client.path):
                 raise CommandError(UNREACHABLE, "the daemon has stopped.") from None

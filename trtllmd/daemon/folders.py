@@ -47,7 +47,7 @@ class Folders:
                     raise Hung(folder)
                 Call(folder, partial(self._take, key)).result()
             except OSError as error:
-                hung += [folder] * isinstance(error, Hung)
+                hung += [folder] if isinstance(error, Hung) else []
                 if must:
                     step = "Mend its mount" if folder in hung else "Run as its owner"
                     message = f"can't use {error.filename or folder}: {error.strerror}. "
@@ -129,7 +129,7 @@ class Folders:
         except BaseException:
             os.close(lock)
             raise
-        self._made += [path] * is_new
+        self._made += [path] if is_new else []
         if (stale := self._locks.get(real := os.path.realpath(folder))) is not None:
             os.close(stale)
         self._locks[real] = lock

@@ -128,7 +128,7 @@ class Daemon:
         node = self._node
         if was_taken_anew and key != "log_dir":
             node.events.add("daemon", f"{key} is in use again; all is being stored anew")
-            (node.running if key == "runtime_dir" else node.lasting).write_all_again()
+            (node.running if key == "runtime_dir" else node.durable).write_all_again()
         if key == "runtime_dir":
             node.tasks.spawn(self._control.open)
 

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from trtllmd.allocation.names import instance_id
+from trtllmd.allocation.names import node_id_of
 from trtllmd.common.errors import ConfigError, Problem, Severity
 from trtllmd.common.files import is_our_folder
 from trtllmd.common.folder_calls import Call, Hung
@@ -24,7 +24,7 @@ from trtllmd.state.paths import Paths, in_force_path, private_folder
 from trtllmd.state.records import InForce, LaunchRecord
 from trtllmd.state.recovered import Recovered, recover
 
-_NVML_PATIENCE = 15.0
+_NVML_TIMEOUT = 15.0
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def occupy(start: Start, folders: Folders, *, is_first: bool) -> Start:
     hung = folders.take(start.found.hung, must=is_fresh)
     found = recover(node, start.found.first_salt, hung, set_aside=True)
     state = found.state
-    if shm.claim(instance_id(node, state.salt)) or not (is_fresh and start.config):
+    if shm.claim(node_id_of(node, state.salt)) or not (is_fresh and start.config):
         return replace(start, found=found)
     # Another container has the same folder names and salt, and so our files would be its files.
     unnamed = {
@@ -69,9 +69,9 @@ def occupy(start: Start, folders: Folders, *, is_first: bool) -> Start:
         for name, assignment in state.assignments.items()
     }
     state = changed(state, salt=secrets.token_hex(8), assignments=unnamed)
-    shm.claim(instance_id(node, state.salt))
+    shm.claim(node_id_of(node, state.salt))
     found = replace(
-        found, lasting=replace(found.lasting, node=state), running=replace(found.running, node=None)
+        found, durable=replace(found.durable, node=state), running=replace(found.running, node=None)
     )
     again = _from_disk(start.config, found, start.in_force.inventory)
     note = "another daemon that shares /dev/shm has this one's names; it takes new ones"
@@ -101,7 +101,7 @@ def _from_disk(config: Config, found: Recovered, known: Inventory | None = None)
     node = config.node
     inventory = static_inventory(node) or (known if known and known.source == "nvml" else None)
     if inventory is None:
-        inventory = read_inventory(node, _NVML_PATIENCE) if needs_gpus(config) else no_gpus()
+        inventory = read_inventory(node, _NVML_TIMEOUT) if needs_gpus(config) else no_gpus()
     plan = build_plan(config, found.state.context(node, inventory))
     errors = [problem for problem in plan.problems if problem.severity is Severity.ERROR]
     try:

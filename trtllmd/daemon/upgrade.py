@@ -9,7 +9,7 @@ from trtllmd.host import procfs
 from trtllmd.node.errors import Refused
 from trtllmd.process.keeper import KeeperState
 
-_PATIENCE = 120
+_TIMEOUT = 120
 
 
 def try_new_code(keeper_state: KeeperState) -> str:
@@ -23,27 +23,27 @@ def try_new_code(keeper_state: KeeperState) -> str:
     if status != 0 or not out.strip():
         said = errors.strip().splitlines() or [f"it exited with {status}"]
         raise Refused(
-            f"the installed code failed its trial, so nothing changed: {said[-1].rstrip('.')}. "
+            f"the installed code failed its check, so nothing changed: {said[-1].rstrip('.')}. "
             "Mend that, or install the working version again: a respawn would run this one."
         )
     return out.split()[-1]
 
 
 def _run(argv: list[str]) -> tuple[int, str, str]:
-    trial = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    child = subprocess.Popen(argv, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     has_exited = False
-    for _ in range(_PATIENCE):
+    for _ in range(_TIMEOUT):
         try:
-            out, errors = trial.communicate(timeout=1)
-            status = trial.returncode
+            out, errors = child.communicate(timeout=1)
+            status = child.returncode
         except subprocess.TimeoutExpired as late:
             # A thread that waits on a dead mount can keep a process from ending after its exit.
             if not has_exited:
-                process = procfs.find(trial.pid)
+                process = procfs.find(child.pid)
                 has_exited = bool(process and process.state == "Z")
                 continue
             out, errors = late.stdout or b"", late.stderr or b""
-            status = os.waitstatus_to_exitcode(procfs.wait_status(trial.pid) or 0)
+            status = os.waitstatus_to_exitcode(procfs.wait_status(child.pid) or 0)
         return status, out.decode(errors="replace"), errors.decode(errors="replace")
-    trial.kill()
+    child.kill()
     raise TimeoutError(errno.ETIMEDOUT, "it did not finish in time")

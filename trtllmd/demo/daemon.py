@@ -19,7 +19,7 @@ from trtllmd.demo.triton import DemoError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
-_PATIENCE = 120.0
+_TIMEOUT = 120.0
 _PR_SET_PDEATHSIG = 1
 
 
@@ -41,7 +41,7 @@ class Daemon:
 
     def wait_until(self, condition: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
         """Return the slots once each is ready and meets the condition."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT
         while True:
             slots = self.slots()
             late = [slot for slot in slots if slot["state"] != "ready" or not condition(slot)]

@@ -124,7 +124,7 @@ def _make_backend(server: Path, backend: Path) -> None:
             f"Use Python 3.10 to {newest}: `make demo PYTHON=python{newest}`."
         )
     backend.mkdir(parents=True)
-    # Not a link: when a trial run of the stub fails, Triton changes its mode to 0100.
+    # Not a link: when a test run of the stub fails, Triton changes its mode to 0100.
     shutil.copy(stubs / _PYTHON / _STUB, backend)
     if not os.access(backend / _STUB, os.X_OK):
         raise DemoError(f"programs can't run in {backend} (noexec?). Set TMPDIR to another folder.")

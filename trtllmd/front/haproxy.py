@@ -319,9 +319,9 @@ class Haproxy:
             raise
 
 
-async def _settled(attempt: Callable[[], Awaitable[T]], patience: float) -> T:
+async def _settled(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:
     over = asyncio.Event()
-    timer = AwakeTimer(patience, over.set)
+    timer = AwakeTimer(timeout, over.set)
     try:
         while not over.is_set():
             with suppress(Unsettled):

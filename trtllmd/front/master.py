@@ -11,7 +11,7 @@ from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.front.config import MASTER
 from trtllmd.front.routes import FrontError
 
-PATIENCE = 5.0
+TIMEOUT = 5.0
 # After these, some releases neither go on nor hang up.
 _LAST_WORDS = re.compile(rb"^(Can't find the target PID|Success=)", re.MULTILINE)
 _MASTER = re.compile(r"^\d+\s+master\s+(\d+)", re.MULTILINE)
@@ -47,9 +47,9 @@ class Master:
     async def ask(self, line: str) -> str:
         try:
             with await self._calls.call(self.connect) as connection:
-                return await asyncio.wait_for(_exchange(connection, line), PATIENCE)
+                return await asyncio.wait_for(_exchange(connection, line), TIMEOUT)
         except asyncio.TimeoutError:
-            raise FrontError(f"HAProxy gave no answer in {PATIENCE:g} s") from None
+            raise FrontError(f"HAProxy gave no answer in {TIMEOUT:g} s") from None
         except (FileNotFoundError, ConnectionError, BlockingIOError):
             raise Unsettled("HAProxy is not running") from None
         except OSError as error:

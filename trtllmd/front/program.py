@@ -7,7 +7,7 @@ import subprocess
 from trtllmd.host.executables import find_executable
 
 OLDEST = (2, 6)  # the first long-term release that adds servers, with checks, while it runs
-_PATIENCE = 10
+_TIMEOUT = 10
 _GET_IT = (
     "Install HAProxy 2.6 or later with Lua (`apt install haproxy` from Debian 12 or Ubuntu 24.04 "
     "on), or set node.haproxy to its path."
@@ -32,12 +32,12 @@ def _fault(executable: str) -> str | None:
         return f"a front needs HAProxy, and {executable} was not found"
     try:
         said = subprocess.run(
-            [path, "-vv"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE
+            [path, "-vv"], stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT
         ).stdout.decode(errors="replace")
     except OSError as error:
         return f"{path} can't be run: {error.strerror}"
     except subprocess.TimeoutExpired:
-        return f"`{path} -vv` gave no answer in {_PATIENCE} s"
+        return f"`{path} -vv` gave no answer in {_TIMEOUT} s"
     if not (version := re.search(r"^HA-?Proxy version (\d+)\.(\d+)", said, re.MULTILINE)):
         return f"`{path} -vv` names no version of HAProxy"
     if (int(version[1]), int(version[2])) < OLDEST:

@@ -7,7 +7,7 @@ from trtllmd.common.python import python_argv
 from trtllmd.common.text import printable, shorten
 from trtllmd.common.units import format_duration
 
-_LEAST_PATIENCE = 60.0
+_MIN_TIMEOUT = 60.0
 _SLOWEST_BYTES_A_SECOND = 2**28  # a sixth of what an H100 was seen to do
 
 
@@ -36,7 +36,7 @@ def restore(pids: Sequence[int], size: int) -> None:
 
 def _helper(verb: str, pids: Sequence[int], size: int) -> list[int]:
     argv = python_argv("trtllmd.gpu.checkpoint_helper", verb, *map(str, pids), bare=True)
-    patience = _LEAST_PATIENCE + size / _SLOWEST_BYTES_A_SECOND
+    timeout = _MIN_TIMEOUT + size / _SLOWEST_BYTES_A_SECOND
     try:
         helper = subprocess.Popen(
             argv,
@@ -48,10 +48,10 @@ def _helper(verb: str, pids: Sequence[int], size: int) -> list[int]:
     except OSError as error:
         raise CheckpointError(f"its helper can't be run: {error.strerror}") from None
     try:
-        out, errors = helper.communicate(timeout=patience)
+        out, errors = helper.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         helper.kill()  # with no wait: it may be stuck in the driver
-        raise CheckpointError(f"the driver gave no answer in {format_duration(patience)}") from None
+        raise CheckpointError(f"the driver gave no answer in {format_duration(timeout)}") from None
     if helper.returncode:
         said = errors.strip().rpartition("\n")[2] or f"its helper ended with {helper.returncode}"
         raise CheckpointError(shorten(printable(said), 200))

@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 _RUNNING, _LOCKED, _CHECKPOINTED = 0, 1, 2
 _NOT_INITIALIZED = 3  # also of a process that uses no CUDA
 _ERRORS = {2: "out of memory", 304: "a system call failed", 801: "not supported"}
-_LOCK_PATIENCE_MS = 30_000  # for the work that is on the GPU
+_LOCK_TIMEOUT_MS = 30_000  # for the work that is on the GPU
 _STEPS = {
     "sleep": ((_RUNNING, "Lock"), (_LOCKED, "Checkpoint")),
     "wake": ((_CHECKPOINTED, "Restore"), (_LOCKED, "Unlock")),
@@ -46,7 +46,7 @@ class _Driver:
         return state.value
 
     def call(self, step: str, pid: int) -> None:
-        arguments = (ctypes.c_uint * 16)(_LOCK_PATIENCE_MS if step == "Lock" else 0)
+        arguments = (ctypes.c_uint * 16)(_LOCK_TIMEOUT_MS if step == "Lock" else 0)
         self._check(step, pid, getattr(self._library, f"cuCheckpointProcess{step}")(pid, arguments))
 
     def _check(self, step: str, pid: int, code: int) -> None:

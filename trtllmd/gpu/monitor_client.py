@@ -71,11 +71,11 @@ class GpuMonitor:
         """Cards and MIG instances by UUID, less those that are excluded or do not answer."""
         if self._watch_error or (self._survey_error and not self._watcher):
             return None
-        task, patience = self._task(self._measure), self._patience
-        await asyncio.wait([task], timeout=patience)
+        task, timeout = self._task(self._measure), self._timeout
+        await asyncio.wait([task], timeout=timeout)
         if task.done():
             return task.result()
-        self._watch_error = self._watch_error or late(patience)
+        self._watch_error = self._watch_error or late(timeout)
         return None
 
     def exclude(self, uuids: Iterable[str]) -> None:
@@ -96,7 +96,7 @@ class GpuMonitor:
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     @property
-    def _patience(self) -> float:
+    def _timeout(self) -> float:
         """A watcher that is still opening its cards is not stuck."""
         running = self._watcher and self._watcher.has_answered
         return self._deadline if running else max(self._deadline, self._start_deadline / 4)
@@ -157,7 +157,7 @@ class GpuMonitor:
             for card in self._cards
             if not card.error and card.uuid not in self._excluded
         ]
-        job = {"cards": cards, "patience": self._deadline / 2, "kinds": _EVENT_KINDS}
+        job = {"cards": cards, "timeout": self._deadline / 2, "kinds": _EVENT_KINDS}
         if self._watcher:
             if self._watcher.job == job:
                 return
@@ -177,7 +177,7 @@ class GpuMonitor:
         """A fault often hits several cards, and an event that nobody listens for is gone."""
         while self._replaced:
             if self._watcher:
-                await asyncio.wait([self._task(self._measure)], timeout=self._patience)
+                await asyncio.wait([self._task(self._measure)], timeout=self._timeout)
             leaving, self._replaced = self._replaced, []
             await asyncio.gather(*(watcher.close() for watcher in leaving))
 
@@ -241,7 +241,7 @@ async def _survey(
     open_channel: Callable[[str, dict[str, Any]], Channel], job: dict[str, Any], deadline: float
 ) -> Inventory:
     try:
-        channel = open_channel("survey", {**job, "patience": deadline / 4})
+        channel = open_channel("survey", {**job, "timeout": deadline / 4})
         try:
             fields = await channel.ask(deadline)
         finally:

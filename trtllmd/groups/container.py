@@ -25,8 +25,8 @@ from trtllmd.host.procfs import Process
 from trtllmd.host.tcp import listening_inodes
 from trtllmd.runtimes.spec import MARK_LABEL
 
-_START_PATIENCE = 120.0
-_REMOVAL_PATIENCE = 5.0
+_START_TIMEOUT = 120.0
+_REMOVAL_TIMEOUT = 5.0
 _MPI_VARIABLES = "^(OMPI_COMM_WORLD_RANK|OMPI_PARENT_PORT|PMIX_NAMESPACE)="
 _UNSEEN = "its processes can't be seen from here, or its /bin/sh ended at once"
 
@@ -97,7 +97,7 @@ class ContainerGroup(LocalGroup):
 
     async def ended(self) -> None:
         async def server_exited() -> None:
-            if await first(self.started(), sleep_awake(_START_PATIENCE)):
+            if await first(self.started(), sleep_awake(_START_TIMEOUT)):
                 self._trouble = f"{self._engine.name} did not answer"
             if self.child:
                 self._wait_status = await self.exited(self.child)
@@ -111,7 +111,7 @@ class ContainerGroup(LocalGroup):
         if self._child:
             self.signal(self._child, signal.SIGKILL)
         # The holder now removes the container. Killing Podman in the midst of that leaves a mess.
-        await first(self.exited(self._shim), sleep_awake(_REMOVAL_PATIENCE))
+        await first(self.exited(self._shim), sleep_awake(_REMOVAL_TIMEOUT))
         self.kill()
         await super().cleared(on_stuck)
         self._control.status()

@@ -21,8 +21,8 @@ from trtllmd.host.snapshot import snapshot, stopped_rank
 T = TypeVar("T")
 LAUNCH_VARIABLE = "TRTLLMD_LAUNCH"  # LABEL/NUMBER/TOKEN
 # A process that holds much GPU memory takes seconds to die.
-_KILL_PATIENCE = 10.0
-_SHIM_PATIENCE = 3.0  # it gives a hung disk up to 2 s
+_KILL_TIMEOUT = 10.0
+_SHIM_TIMEOUT = 3.0  # it gives a hung disk up to 2 s
 
 
 class LocalGroup:
@@ -87,9 +87,9 @@ class LocalGroup:
             await self._kill_members(on_stuck)
             # A live shim is about to write the last lines and the exit status.
             self.signal(shim, signal.SIGCONT)
-            if await first(self.exited(shim), sleep_awake(_SHIM_PATIENCE)):
+            if await first(self.exited(shim), sleep_awake(_SHIM_TIMEOUT)):
                 self.signal(shim, signal.SIGKILL)
-                await first(self.exited(shim), timeout=_SHIM_PATIENCE)
+                await first(self.exited(shim), timeout=_SHIM_TIMEOUT)
             if not self.status().clear:  # it may have forked its child since we looked
                 await self._kill_members(on_stuck)
         if self._own_shim:
@@ -207,7 +207,7 @@ class LocalGroup:
                 return
             for process in left or ():
                 self.signal(ProcessId(process.pid, process.start), signal.SIGKILL)
-            if left and time.monotonic() - began > _KILL_PATIENCE:
+            if left and time.monotonic() - began > _KILL_TIMEOUT:
                 who = f"pid {left[0].pid} ({left[0].name}, state {left[0].state})"
                 on_stuck(f"{who} of its last launch can't be killed")
             await asyncio.sleep(pause)

@@ -54,10 +54,10 @@ def _try_bind(address: str, port: int, *, reuse: bool = True) -> None:
     """The kernel knows best which wildcard and dual-stack sockets are in the way."""
     # Bytes, because a str would make Python import its IDNA codec for a plain IP address.
     family, _, _, _, place = socket.getaddrinfo(address.encode(), port, type=socket.SOCK_STREAM)[0]
-    with socket.socket(family) as trial:
+    with socket.socket(family) as attempt:
         # As most servers do, so that connections in TIME_WAIT are no obstacle. It never listens.
-        trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
-        trial.bind(place)
+        attempt.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuse)
+        attempt.bind(place)
 
 
 def _workdir(workdir: str | None) -> str | None:

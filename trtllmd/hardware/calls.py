@@ -27,15 +27,15 @@ class Call(Generic[T]):
         self.finished.set()
 
 
-def wait_for(calls: Collection[Call[Any]], patience: float) -> None:
-    """Until all are done, or none has finished for `patience` seconds.
+def wait_for(calls: Collection[Call[Any]], timeout: float) -> None:
+    """Until all are done, or none has finished for `timeout` seconds.
 
     The driver opens cards one at a time, for seconds each without persistence mode, so a fixed
     limit would have to be long.
     """
     for call in calls:
         while not call.finished.is_set():
-            left = max(other.changed for other in calls) + patience - time.monotonic()
+            left = max(other.changed for other in calls) + timeout - time.monotonic()
             if left <= 0:
                 return
             call.finished.wait(left)

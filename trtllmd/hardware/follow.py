@@ -27,14 +27,14 @@ class Watch:
     def __init__(
         self,
         cards: Sequence[Json],
-        patience: float,
+        timeout: float,
         report: Callable[[Json], None],
         kinds: Sequence[str],
     ) -> None:
         """Keeps no card open but these, and reports only the `kinds` that the daemon knows."""
         self._wanted = sum(bit for bit, kind in _KINDS.items() if kind in kinds)
         self._cards = cards
-        self._patience = patience
+        self._timeout = timeout
         self._report = report
         self._handles: dict[str, nvml.Handle] = {}
         self._readings: dict[str, Call[list[Json]]] = {}
@@ -43,7 +43,7 @@ class Watch:
         if None not in (minors := [card["minor"] for card in cards]):
             nvml.keep_only(minors)
         self._events = nvml.ask("nvmlEventSetCreate")
-        wait_for([Call(self._open, card) for card in cards], patience * 4)
+        wait_for([Call(self._open, card) for card in cards], timeout * 4)
 
     def usage(self) -> list[Json]:
         """Of the cards that answer."""
@@ -54,7 +54,7 @@ class Watch:
                 if (last := self._readings.get(card["uuid"])) is None or last.finished.is_set()
             }
             self._readings.update(fresh)
-            wait_for(fresh.values(), self._patience)
+            wait_for(fresh.values(), self._timeout)
             if not any(call.finished.is_set() for call in fresh.values()):
                 raise TimeoutError("NVML does not answer for any GPU")
             return [usage for call in fresh.values() for usage in call.value or ()]
@@ -101,7 +101,7 @@ class Watch:
             if nvml.identity(handle) == nvml.identity(event.device):
                 # The card has just failed, so this may hang; the fault must get out anyway.
                 advice = Call(nvml.recovery, handle)
-                wait_for([advice], self._patience)
+                wait_for([advice], self._timeout)
                 kind, recovery = _KINDS.get(event.eventType), advice.value or ""
                 if kind and (recovery or kind != "advice"):
                     xid = event.eventData if kind == "xid" else None

@@ -32,14 +32,14 @@ def sweep(shm_prefix: str, tmp_dir: str, called_off: Callable[[], bool] = bool) 
     return mounts
 
 
-def claim(instance: str) -> bool:
+def claim(node_id: str) -> bool:
     """Whether no other daemon that sees this /dev/shm uses these names. It lasts until our exit.
 
     A lock on one byte of the folder itself leaves no file behind.
     """
 
     def lock(command: int, kind: int) -> int:
-        asked = _FLOCK.pack(kind, os.SEEK_SET, int(instance, 16), 1, 0)
+        asked = _FLOCK.pack(kind, os.SEEK_SET, int(node_id, 16), 1, 0)
         return int(_FLOCK.unpack(fcntl.fcntl(folder, command, asked))[0])
 
     try:

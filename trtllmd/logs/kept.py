@@ -17,13 +17,13 @@ from trtllmd.logs.writer import (
     unlink,
 )
 
-KEPT = "first-failure"
+FIRST_FAILURE = "first-failure"
 _PARTS = 2  # the last alone may have only just begun
 
 
 def keep(folder: str, launch: int) -> None:
     """In place of the one that was kept before. Hard links, so it takes no time."""
-    kept = os.path.join(folder, KEPT)
+    kept = os.path.join(folder, FIRST_FAILURE)
     os.makedirs(kept, 0o750, exist_ok=True)
     for old in log_parts(kept):
         for path in (part_path, times_path):
@@ -62,5 +62,5 @@ def hand_over(folder: str, ended: int, running: Collection[int]) -> None:
 
 def folder_of(folder: str, launch: int) -> str | None:
     """Where the log of this launch is, if it is still there."""
-    places = (folder, os.path.join(folder, KEPT))
+    places = (folder, os.path.join(folder, FIRST_FAILURE))
     return next((one for one in places if launch in dict(log_parts(one))), None)

@@ -9,7 +9,7 @@ from functools import partial
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.allocation.claims import Claims
-from trtllmd.allocation.names import LANES, instance_id, lane_name, of_copy
+from trtllmd.allocation.names import LANES, lane_name, node_id_of, of_copy
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
 from trtllmd.config.load import Config
@@ -78,19 +78,19 @@ class Node:
         proxy: Proxy | None = None,
     ) -> None:
         self._run, self._prober = in_force.run, prober
-        self._histories, self._launches = dict(found.lasting.histories), found.running.launches
+        self._histories, self._launches = dict(found.durable.histories), found.running.launches
         self._forced = asyncio.Event()
         tasks = self.tasks = Tasks(lambda error, fatal: self.errors.report(error, fatal))
         paths = self.paths = Paths(in_force.node)
         config = self.config = LiveConfig(in_force.node, load_signatures(()))
         secrets = self.secrets = KnownSecrets(os.environ)
-        lasting = self.lasting = self._new_store(in_force.node.state_dir)
+        durable = self.durable = self._new_store(in_force.node.state_dir)
         running = self.running = self._new_store(in_force.node.runtime_dir)
-        events = self.events = EventLog(paths.events, found.lasting.events, lasting, secrets.redact)
+        events = self.events = EventLog(paths.events, found.durable.events, durable, secrets.redact)
         warnings = self.warnings = Warnings(events)
-        node_file = self._node_file = NodeFile(paths, found, lasting, running)
+        node_file = self._node_file = NodeFile(paths, found, durable, running)
         self.errors: InternalErrors = InternalErrors(events, node_file)
-        node_id = self._id = instance_id(in_force.node, node_file.state.salt)
+        node_id = self._id = node_id_of(in_force.node, node_file.state.salt)
 
         gpus = self.gpus = GpuWatch(in_force.inventory, config, node_file, tasks)
         claims = self.claims = Claims(gpus.capacities)
@@ -133,7 +133,7 @@ class Node:
         )
 
         versions = self.versions = Versions(
-            found.lasting.versions, plan, slots, paths, lasting, secrets, node_file.state.salt
+            found.durable.versions, plan, slots, paths, durable, secrets, node_file.state.salt
         )
         links, outcomes, safeguards = (
             Links(slots),
@@ -230,8 +230,8 @@ class Node:
                 reason = slot.lifecycle.reason
                 self.warnings.add(f"{slot.name}: {reason}; the next run will wait for it")
         limits = [blueprint.settings.hooks.timeout for blueprint in self.plan.blueprints.values()]
-        patience = max([_LEAST_TIME_FOR_HOOKS, *limits])
-        await first(self._hooks.finish(), self._forced.wait(), timeout=patience)
+        timeout = max([_LEAST_TIME_FOR_HOOKS, *limits])
+        await first(self._hooks.finish(), self._forced.wait(), timeout=timeout)
         await self._hooks.abort()
         self.plan.forget()
         await self._node_file.drop_copy()
@@ -248,18 +248,18 @@ class Node:
         await self._prober.close()
 
     async def flush(self) -> None:
-        await asyncio.gather(self.running.flush(), self.lasting.flush())
+        await asyncio.gather(self.running.flush(), self.durable.flush())
 
-    async def stored(self, patience: float) -> None:
+    async def stored(self, timeout: float) -> None:
         """Like `flush`, but it does not wait for a folder that is known to be sick."""
-        stores = [store for store in (self.running, self.lasting) if store.is_busy]
+        stores = [store for store in (self.running, self.durable) if store.is_busy]
 
         async def flushed() -> None:
             for store in stores:  # both write meanwhile
                 await store.flush()
 
         if stores:
-            await first(flushed(), timeout=patience)
+            await first(flushed(), timeout=timeout)
 
     def _new_store(self, folder: str) -> Store:
         def on_trouble(error: OSError | None) -> None:
@@ -273,7 +273,7 @@ class Node:
     def _new_slot(self, blueprint: Blueprint) -> Slot:
         name, path = blueprint.name, self.paths.history(blueprint.name)
         found, redact = self._histories.pop(name, None), self.secrets.redact
-        history = SlotHistory(name, path, found, self._run, self.lasting, self.events, redact)
+        history = SlotHistory(name, path, found, self._run, self.durable, self.events, redact)
         on_change = self.slots.note_change
         return Slot(blueprint, history, self._new_copy, self._hooks, self._node_file, on_change)
 

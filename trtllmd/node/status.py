@@ -18,7 +18,7 @@ from trtllmd.slot.slot import Slot
 from trtllmd.state.warnings import Warnings
 
 GpuHealth = Literal["ok", "cordoned", "lost", "unknown"]
-_REFRESH_PATIENCE = 0.5
+_REFRESH_TIMEOUT = 0.5
 _DRIFT = "the config on disk differs from the running one"
 
 
@@ -45,7 +45,7 @@ class NodeStatus:
             return
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.gather(self._fronts.sample(), self._links.look())
-        await asyncio.wait([self._refreshing], timeout=_REFRESH_PATIENCE)
+        await asyncio.wait([self._refreshing], timeout=_REFRESH_TIMEOUT)
 
     @property
     def gpu_source(self) -> str:

@@ -22,14 +22,14 @@ from trtllmd.plan.read_disk import blind_survey, take_survey
 from trtllmd.runtimes.assemble.rules import launch_problems
 from trtllmd.runtimes.registry import runtime_for
 
-_SLOW_SURVEY, _SURVEY_PATIENCE = 1.0, 15.0
+_SLOW_SURVEY, _SURVEY_TIMEOUT = 1.0, 15.0
 
 
 @dataclass(frozen=True)
 class Context:
     """The node as it is now, and what it remembers."""
 
-    instance: str
+    node_id: str
     inventory: Inventory
     previous: Mapping[str, Assignment] = field(default_factory=dict)
     cordoned: Mapping[str, str] = field(default_factory=dict)
@@ -79,7 +79,7 @@ def in_lane(blueprint: Blueprint, lane: int, node: NodeSettings, context: Contex
     """Returns the blueprint with the file and MPI names of this lane."""
     if blueprint.assignment.lane == lane:
         return blueprint
-    names = of_copy(node, context.instance, blueprint.name, lane)
+    names = of_copy(node, context.node_id, blueprint.name, lane)
     return changed(blueprint, assignment=changed(blueprint.assignment, **names))
 
 
@@ -108,15 +108,15 @@ def _look_at_all(config: Config, context: Context) -> dict[str, tuple[Survey, li
     for name, slot in config.slots.items():
         call = calls[name] = Call(name, partial(_look_at, slot, config.node, context))
         slow = slow or not call.ends_within(_SLOW_SURVEY)
-    looks, patience, glance = {}, _SURVEY_PATIENCE, _SLOW_SURVEY
+    looks, timeout, glance = {}, _SURVEY_TIMEOUT, _SLOW_SURVEY
     for name, call in calls.items():
         slot, known = config.slots[name], context.known.get(name)
         is_awaited = context.awaited is None or name in context.awaited
         try:
-            looks[name] = call.result(patience if is_awaited else glance)
+            looks[name] = call.result(timeout if is_awaited else glance)
         except Hung:
             survey, glance = blind_survey(slot, config.node), 0
-            patience = 0 if is_awaited else patience
+            timeout = 0 if is_awaited else timeout
             survey = known if known and known.facts.source == survey.facts.source else survey
             message = f"{survey.facts.source or slot.workdir}, or another of its files, does not "
             problem = Problem(f"{message}answer. Is a mount hung?", severity=Severity.ABSENT)
@@ -154,7 +154,7 @@ def _place(
         requests,
         inventory,
         node,
-        instance=context.instance,
+        node_id=context.node_id,
         previous=context.previous,
         cordoned=context.cordoned,
         relocate=context.relocate,

@@ -97,7 +97,7 @@ def _restart_keys(old: Blueprint, new: Blueprint, edited: tuple[str, ...]) -> tu
             named.append("node.mpirun")
         if old.survey.container and survey.container:
             is_other = old.survey.container.image.id != survey.container.image.id
-            named += ["container.image"] * is_other
+            named += ["container.image"] if is_other else []
         # With no edit to blame, the model's files or its link have changed.
         if survey.facts.path != old.model_path or not (named or causes):
             named.append(new.runtime().model_key or "gpus")

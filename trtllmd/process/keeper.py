@@ -22,11 +22,11 @@ from trtllmd.common.python import python_argv
 from trtllmd.process.notify import notify, notify_reloading, watchdog_interval
 
 HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_START_PATIENCE = 60.0  # imports from a cold disk
+_START_TIMEOUT = 60.0  # imports from a cold disk
 _LONGEST_BACKOFF = 5.0
 _LIVED_LONG_ENOUGH = 1.0
 _MOST_FUTILE_RESPAWNS = 5
-_THREADS_PATIENCE = 1.0
+_THREADS_TIMEOUT = 1.0
 
 
 @dataclass
@@ -103,20 +103,20 @@ class Keeper:
         unsent, self._unsent = self._unsent, []
         for line in unsent:
             self._tell(line)
-        patience = max(_START_PATIENCE, self._state.hang_timeout)
+        time_left = max(_START_TIMEOUT, self._state.hang_timeout)
         while (code := _reap(pid)) is None:
             if (code := _exit_of_zombie(pid)) is not None:
-                self._pause(_THREADS_PATIENCE, unless_gone=pid)
+                self._pause(_THREADS_TIMEOUT, unless_gone=pid)
                 break
             began = time.monotonic()
             if self._listen(self._tick):
-                patience = self._state.hang_timeout
+                time_left = self._state.hang_timeout
             else:  # a pause of the whole machine is no hang of the daemon
-                patience -= min(time.monotonic() - began, self._tick)
-            if patience <= 0:
+                time_left -= min(time.monotonic() - began, self._tick)
+            if time_left <= 0:
                 _say("the daemon does not respond; killing it")
                 os.kill(pid, signal.SIGKILL)
-                patience = self._state.hang_timeout
+                time_left = self._state.hang_timeout
         while self._listen(0):
             pass
         self._hang_up()

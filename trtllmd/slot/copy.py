@@ -24,7 +24,7 @@ from trtllmd.slot.launcher import Launcher
 from trtllmd.slot.machine import Action, Input, Lifecycle, Phase, Retry, Step
 from trtllmd.slot.postmortem import Postmortem, ended_at
 
-_ALIVE = (*machine.RUNNING, *machine.KEPT)
+_ALIVE = (*machine.RUNNING, *machine.CHECKPOINTED)
 _TICK = 1.0  # one that comes as late again shows a pause
 
 NewChecker = Callable[

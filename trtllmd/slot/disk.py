@@ -26,7 +26,7 @@ from trtllmd.state.eventlog import EventLog
 from trtllmd.state.live_config import LiveConfig
 
 CalledOff = Callable[[], bool]
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 class Disk:
@@ -114,7 +114,7 @@ class Disk:
         """Waits a while for removals from a copy's folders. After that they go on unwatched."""
         keys = lane_name(slot, assignment.lane), assignment.cache_dir
         if removals := [task for key in keys for task in self._removals.get(key, ())]:
-            await asyncio.wait(removals, timeout=_PATIENCE)
+            await asyncio.wait(removals, timeout=_TIMEOUT)
 
     def _is_in_use(self, cache_dir: str) -> bool:
         return any(user.cache_dir == cache_dir for user in self._users.values())

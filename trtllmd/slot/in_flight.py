@@ -7,8 +7,8 @@ from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.launch import Launch
 
 _POLL = 0.1
-_FIRST_LOOK_PATIENCE = 2.0
-_REQUEST_PATIENCE = 5.0
+_FIRST_LOOK_TIMEOUT = 2.0
+_REQUEST_TIMEOUT = 5.0
 _POLLS_UNTIL_STALE = 20
 
 
@@ -16,7 +16,7 @@ async def requests_left(launch: Launch, health: HealthChecker, seconds: float) -
     """Returns 0 as soon as none is, or else how many are after that long."""
     metrics = health.metrics
     if not launch.spec.cuts_requests:
-        reading = metrics.last or await metrics.read(min(_FIRST_LOOK_PATIENCE, seconds))
+        reading = metrics.last or await metrics.read(min(_FIRST_LOOK_TIMEOUT, seconds))
         if not (reading and reading.names.cuts_requests):
             return 0
     watch = _Watch(launch, health)
@@ -42,7 +42,7 @@ class _Watch:
             clients = await self.clients()
             if clients == 0 and self._trusts_connections:
                 return
-            advances, reading = metrics.advances, await metrics.read(_REQUEST_PATIENCE)
+            advances, reading = metrics.advances, await metrics.read(_REQUEST_TIMEOUT)
             gauge = reading.in_flight if reading else None
             self.in_flight = None if gauge is None else int(gauge)
             still = still + 1 if metrics.advances == advances else 0

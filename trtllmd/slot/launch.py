@@ -18,7 +18,7 @@ from trtllmd.state.store import Store
 
 _XIDS_KEPT = 4
 _WORKERS_KEPT = 32
-_STORE_PATIENCE = 1.0
+_STORE_TIMEOUT = 1.0
 
 
 class DeadWorker(NamedTuple):
@@ -103,7 +103,7 @@ class Launch:
 
     async def stored(self) -> None:
         """Before something that the next daemon must not find unexplained."""
-        await first(self._store.flush(), timeout=_STORE_PATIENCE)
+        await first(self._store.flush(), timeout=_STORE_TIMEOUT)
 
     def is_probe_unproven(self, kind: ProbeKind) -> bool:
         """A reload has changed this probe, and it has not passed since."""

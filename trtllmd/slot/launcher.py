@@ -25,7 +25,7 @@ from trtllmd.state.store import Store
 from trtllmd.state.warnings import Warnings
 
 _STARTS_AT_ONCE = 8  # each fork holds up the event loop for a moment
-_LOG_PATIENCE = 2.0
+_LOG_TIMEOUT = 2.0
 
 
 class Launcher:
@@ -59,7 +59,7 @@ class Launcher:
             if (ended := self._last_ended.pop(blueprint.name, number)) < number - 1:
                 spared.add(ended)
             with suppress(OSError):
-                await logs.call(partial(spare, logs.path, spared, number), _LOG_PATIENCE)
+                await logs.call(partial(spare, logs.path, spared, number), _LOG_TIMEOUT)
             return await self._start(blueprint, number)
         except BaseException:
             running.discard(number)
@@ -153,11 +153,11 @@ class Launcher:
         self._disk.sweep(launch.name, launch.assignment)
         if keep_log:
             with suppress(OSError):
-                await log.call(partial(keep, log.path, number), _LOG_PATIENCE)
+                await log.call(partial(keep, log.path, number), _LOG_TIMEOUT)
         running.discard(number)
         self._last_ended[launch.name] = number
         with suppress(OSError):
-            await log.call(partial(hand_over, log.path, number, set(running)), _LOG_PATIENCE)
+            await log.call(partial(hand_over, log.path, number, set(running)), _LOG_TIMEOUT)
         await self._disk.settle(launch.name, launch.assignment)
         launch.group.release()
 
@@ -180,7 +180,7 @@ class Launcher:
 async def last_logged(calls: FolderCalls, folder: str) -> int:
     """The number of the latest launch that has a log there, or 0."""
     with suppress(Hung):
-        parts = await calls.call(partial(log_parts, folder), _LOG_PATIENCE)
+        parts = await calls.call(partial(log_parts, folder), _LOG_TIMEOUT)
         return max((launch for launch, _ in parts), default=0)
     return 0
 

@@ -65,7 +65,7 @@ ENDING = (Phase.DRAINING, Phase.KILLING, Phase.STUCK)
 AT_REST = (Phase.STOPPED, Phase.BACKOFF, Phase.FAILED)
 PREPARING = (Phase.CHECKING, Phase.WAITING)
 ASLEEP = (Phase.SLEEPING, Phase.SUSPENDED)
-KEPT = (Phase.SUSPENDING, Phase.SUSPENDED, Phase.WAKING)  # its group can't answer
+CHECKPOINTED = (Phase.SUSPENDING, Phase.SUSPENDED, Phase.WAKING)  # Its group can't answer.
 # An obstacle on the host that lasts this long is reported, and fails a version that is on trial.
 OBSTACLE_TIMEOUT = 5.0
 TIMED = (Phase.LOADING, Phase.DRAINING)  # their deadline kills
@@ -398,7 +398,7 @@ RULES = (
     _move(SERVING, Faltered, Phase.UNHEALTHY),
     _move((Phase.UNHEALTHY,), Answered, Phase.READY),
     Rule(RUNNING, (ProbesChanged,), _probe_anew),
-    _move((*RUNNING, *KEPT), Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
+    _move((*RUNNING, *CHECKPOINTED), Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
     _move(RUNNING, Exited, Phase.KILLING, Action.REST),
     Rule(RUNNING, (StopAsked, RestartAsked), _drain, (Phase.DRAINING,)),
     Rule((*RUNNING, Phase.DRAINING), (Forced,), _force, (Phase.KILLING,)),
@@ -415,7 +415,7 @@ RULES = (
     Rule((*ASLEEP, Phase.WAKING), (Blocked,), _explain),
     Rule((Phase.SLEEPING,), (RestartAsked,), _start, _LAUNCHING),
     Rule((Phase.SLEEPING,), (StopAsked, Forced), _stop, (Phase.STOPPED,)),
-    Rule(KEPT, (StopAsked, RestartAsked, Forced), _force, (Phase.KILLING,)),
+    Rule(CHECKPOINTED, (StopAsked, RestartAsked, Forced), _force, (Phase.KILLING,)),
     _move((Phase.SUSPENDING, Phase.SUSPENDED), Exited, Phase.KILLING, Action.REST),
     Rule((Phase.WAKING,), (Exited,), _start_cold, (Phase.KILLING,)),
     _move(ENDING, Lingered, Phase.STUCK),

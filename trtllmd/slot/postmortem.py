@@ -28,8 +28,8 @@ from trtllmd.state.internal_errors import InternalErrors
 from trtllmd.state.live_config import LiveConfig
 
 _LAST_LINES = 5
-_EVIDENCE_PATIENCE = 3.0
-_LOG_PATIENCE, _SEARCH_PATIENCE = 2.0, 60.0
+_EVIDENCE_TIMEOUT = 3.0
+_LOG_TIMEOUT, _SEARCH_TIMEOUT = 2.0, 60.0
 _LINES_AT_EXIT = 50
 _UNSEEN_LOG = 64 * 1024  # how much counts of a log that was written before this daemon came
 _CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
@@ -74,7 +74,7 @@ class Postmortem:
             add(await self._describe_gpus(launch.assignment))
 
         for gather in (processes_and_log, gpus):
-            await first(gather(), timeout=_EVIDENCE_PATIENCE)
+            await first(gather(), timeout=_EVIDENCE_TIMEOUT)
 
     async def review_stop(self, launch: Launch) -> None:
         """A server that drains by itself may have given up on some requests."""
@@ -104,10 +104,10 @@ class Postmortem:
 
         trouble = launch.group.status().log_trouble
         try:
-            if number not in dict(await log.call(partial(log_parts, log.path), _LOG_PATIENCE)):
+            if number not in dict(await log.call(partial(log_parts, log.path), _LOG_TIMEOUT)):
                 trouble = trouble or "it was removed, or can't be read"
             if not trouble:
-                return await log.call(from_log, _SEARCH_PATIENCE)
+                return await log.call(from_log, _SEARCH_TIMEOUT)
         except Hung:
             trouble = NO_ANSWER
         lost = f"its log in {log.path} was lost: {trouble}"
@@ -205,7 +205,7 @@ class Postmortem:
 async def _tail(launch: Launch, count: int) -> list[Line]:
     reading = partial(tail, launch.log.path, launch.record.number, count)
     with suppress(Hung):
-        return (await launch.log.call(reading, _LOG_PATIENCE))[0]
+        return (await launch.log.call(reading, _LOG_TIMEOUT))[0]
     return []
 
 

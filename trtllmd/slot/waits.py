@@ -36,7 +36,7 @@ async def until_up(slot: Slot) -> Result:
 
 
 async def _until_up(slot: Slot) -> Result:
-    current = slot.launch if slot.phase in (*machine.RUNNING, *machine.KEPT) else None
+    current = slot.launch if slot.phase in (*machine.RUNNING, *machine.CHECKPOINTED) else None
     awaited = current.record.number if current else slot.last_launch + 1
     served = blocked = 0.0
     while True:

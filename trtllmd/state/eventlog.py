@@ -17,7 +17,7 @@ from trtllmd.state import files
 from trtllmd.state.records import FORMAT
 from trtllmd.state.store import Store
 
-KEPT = 1000
+MOST_EVENTS = 1000
 EventKind = Literal["state", "command", "failure", "gpu", "daemon", "hook"]
 
 
@@ -38,7 +38,7 @@ class EventLog:
         self, path: Path, past: Iterable[Event], store: Store, redact: Callable[[str], str]
     ) -> None:
         self._path, self._store, self._redact = path, store, redact
-        self.entries = deque(past, KEPT)
+        self.entries = deque(past, MOST_EVENTS)
         self.added = Pulse()
         self._listeners: list[Callable[[Event], None]] = []
         # Only `_write` uses these: the last entry in the file, and how many more it takes.
@@ -87,7 +87,7 @@ class EventLog:
         else:
             lines = [{"format": FORMAT}, *(kept.model_dump() for kept in entries)]
             files.write_atomic(self._path, "".join(json.dumps(line) + "\n" for line in lines))
-            self._room = KEPT // 4
+            self._room = MOST_EVENTS // 4
         self._written = entries[-1].seq
 
 

@@ -101,11 +101,11 @@ def _in_force(old: _OldInForce) -> _OldInForce:
 
 
 def _with_disk_folders(blueprint: Blueprint, node: NodeSettings) -> Blueprint:
-    instance = names.instance_of(blueprint.assignment.shm_prefix)
+    node_id = names.node_id_in(blueprint.assignment.shm_prefix)
     assignment = changed(
         blueprint.assignment,
-        cache_dir=names.cache_dir(node, instance, blueprint.name),
-        scratch_dir=names.scratch_dir(node, instance, blueprint.name),
+        cache_dir=names.cache_dir(node, node_id, blueprint.name),
+        scratch_dir=names.scratch_dir(node, node_id, blueprint.name),
     )
     return changed(blueprint, assignment=assignment)
 

@@ -14,8 +14,8 @@ from trtllmd.state.store import Store
 class NodeFile:
     """A copy in the runtime folder carries it to the next daemon while the disk is sick."""
 
-    def __init__(self, paths: Paths, found: Recovered, lasting: Store, running: Store) -> None:
-        self._paths, self._lasting, self._running = paths, lasting, running
+    def __init__(self, paths: Paths, found: Recovered, durable: Store, running: Store) -> None:
+        self._paths, self._durable, self._running = paths, durable, running
         self.state = found.state
         self._is_saved = False
 
@@ -55,18 +55,18 @@ class NodeFile:
     async def flush(self) -> str | None:
         """A warning, unless all that was set so far would outlast a reboot."""
         await self._running.flush()
-        if await self._lasting.flush():
+        if await self._durable.flush():
             return None
-        folder = self._lasting.folder.path
+        folder = self._durable.folder.path
         return f"{folder} can't be written. Until it can, a reboot would undo this"
 
     async def drop_copy(self) -> None:
         """At a clean shutdown, so that an operator may restore or remove the state folder."""
-        if await self._lasting.flush():
+        if await self._durable.flush():
             self._running.discard(self._paths.node_copy)
 
     def _update(self, state: NodeState) -> None:
         if state != self.state or not self._is_saved:
             self.state, self._is_saved = changed(state, revision=state.revision + 1), True
             self._running.save(self._paths.node_copy, self.state)
-            self._lasting.save(self._paths.node_state, self.state, durable=True)
+            self._durable.save(self._paths.node_state, self.state, durable=True)

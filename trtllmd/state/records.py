@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from trtllmd.allocation.assignment import Assignment
-from trtllmd.allocation.names import instance_id
+from trtllmd.allocation.names import node_id_of
 from trtllmd.common.record import Record
 from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.containers.facts import ImageFacts
@@ -59,7 +59,7 @@ class NodeState(Stored):
         self, node: NodeSettings, inventory: Inventory, relocate: Collection[str] = ()
     ) -> Context:
         return Context(
-            instance=instance_id(node, self.salt),
+            node_id=node_id_of(node, self.salt),
             inventory=inventory,
             previous=self.assignments,
             cordoned=self.cordon_reasons,

@@ -20,11 +20,11 @@ from trtllmd.state.records import (
 )
 
 Warn = Callable[[str], None] | None
-_PATIENCE = 10.0  # for a thousand slots' files
+_TIMEOUT = 10.0  # for a thousand slots' files
 
 
 @dataclass(frozen=True)
-class Lasting:
+class Durable:
     """What the state folder holds."""
 
     node: NodeState | None = None
@@ -46,7 +46,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Recovered:
-    lasting: Lasting
+    durable: Durable
     running: Running
     warnings: list[str]
     hung: list[str]  # the folders that gave no answer
@@ -55,7 +55,7 @@ class Recovered:
     @property
     def node(self) -> NodeState | None:
         """Either folder may have refused the last change."""
-        found = filter(None, (self.lasting.node, self.running.node))
+        found = filter(None, (self.durable.node, self.running.node))
         return max(found, key=lambda state: state.revision, default=None)
 
     @property
@@ -70,28 +70,28 @@ def recover(
     """Raises ConfigError for state of a newer release. `hung` folders are not tried."""
     paths, warnings, silent = Paths(node), list[str](), list(hung)
     warn = warnings.append if set_aside else None
-    lasting, running = Lasting(), Running()
+    durable, running = Durable(), Running()
     try:
         if node.state_dir not in hung:
-            lasting = Call(node.state_dir, lambda: _lasting(paths, warn)).result(_PATIENCE)
+            durable = Call(node.state_dir, lambda: _durable(paths, warn)).result(_TIMEOUT)
     except Hung:
         silent.append(node.state_dir)
     try:
         if node.runtime_dir not in hung:
             reading = Call(node.runtime_dir, lambda: _running(paths, warn))
-            running = reading.result(_PATIENCE)
+            running = reading.result(_TIMEOUT)
     except Hung:
         silent.append(node.runtime_dir)
-    return Recovered(lasting, running, warnings, silent, first_salt)
+    return Recovered(durable, running, warnings, silent, first_salt)
 
 
-def _lasting(paths: Paths, warn: Warn) -> Lasting:
+def _durable(paths: Paths, warn: Warn) -> Durable:
     node, events = files.load(paths.node_state, NodeState, warn), [*read_events(paths.events)]
     histories = {
         name: files.load(paths.history(name), History, warn) for name in paths.remembered()
     }
     versions = {n: files.load(paths.versions_of(n), VersionFile, warn) for n in paths.versioned()}
-    return Lasting(
+    return Durable(
         node,
         events,
         {name: one for name, one in histories.items() if one},

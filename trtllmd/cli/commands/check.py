@@ -105,7 +105,7 @@ def _elsewhere(node: NodeSettings) -> Context:
     inventory = None if is_away else static_inventory(node)
     if inventory is None or inventory.source == "virtual":  # these CPUs are not that node's
         inventory = changed(inventory or no_gpus(), cpus=(), siblings=())
-    return Context(instance="00000000", inventory=inventory)
+    return Context(node_id="00000000", inventory=inventory)
 
 
 def _summary(found: Review, *, files: bool) -> str:

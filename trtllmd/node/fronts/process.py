@@ -52,7 +52,7 @@ class Proxy(Protocol):
     async def may_have_waiting(self) -> bool:
         """Whether a request may be waiting at any front. It is cheap."""
 
-    async def stop(self, patience: float) -> None:
+    async def stop(self, timeout: float) -> None:
         """Its requests get so long to finish."""
 
 
@@ -119,12 +119,12 @@ class HaproxyProcess:
     async def may_have_waiting(self) -> bool:
         return self._group is not None and await self._haproxy.may_have_waiting()
 
-    async def stop(self, patience: float) -> None:
+    async def stop(self, timeout: float) -> None:
         if group := self._group:
             self._is_stopping = True
             if group.child:
                 group.signal(group.child, signal.SIGUSR1)
-        await first(self._gone.until(lambda: not (self._group or self._retired)), timeout=patience)
+        await first(self._gone.until(lambda: not (self._group or self._retired)), timeout=timeout)
         for old in self._retired:
             old.kill()
         await self._kill()
@@ -239,7 +239,7 @@ class HaproxyProcess:
                 self._gone.fire()
                 return
             if not self._is_stopping:
-                self._trouble = _epitaph(group)
+                self._trouble = _how_it_ended(group)
                 self._events.add("daemon", f"{self._trouble}; starting another", warning=True)
             is_brief = time.monotonic() - self._began < _LIVED_LONG_ENOUGH
             self._failures = self._failures + 1 if is_brief else 0
@@ -252,7 +252,7 @@ class HaproxyProcess:
         self._tasks.spawn(follow)
 
 
-def _epitaph(group: Group) -> str:
+def _how_it_ended(group: Group) -> str:
     status, lines = group.status(), group.last_words().decode(errors="replace").splitlines()
     alerts = (line for line in lines[-20:] if "[ALERT]" in line and "expired timeout" not in line)
     alert = next(alerts, "").partition(" : ")[2]  # Lua reports each client that gave up as one

@@ -24,7 +24,7 @@ _IDLE_INTERVAL, _LOADING_INTERVAL = 20.0, 2.0
 # In a container NVML may list no process of the host at all; their memory still shows.
 _SURELY_IN_USE = 2**30
 # NVML lists a killed process, and its memory, for a moment longer: 0.2 s on an H200.
-_RELEASE_PATIENCE, _RELEASE_POLL = 3.0, 0.05
+_RELEASE_TIMEOUT, _RELEASE_POLL = 3.0, 0.05
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class GpuUsers:
             await self._gpus.refresh(older_than=3)
         if waiting := self._awaiting_fabric(assignment):
             return f"{label(waiting)} waits for Fabric Manager; check nvidia-fabricmanager.service"
-        end = time.monotonic() + _RELEASE_PATIENCE * settle
+        end = time.monotonic() + (_RELEASE_TIMEOUT if settle else 0)
         while True:
             await self.sample()
             reasons = (self._occupation(gpu, assignment.shared) for gpu in assignment.gpus)

@@ -19,7 +19,7 @@ from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.node_file import NodeFile
 from trtllmd.state.records import Cordon
 
-_INVENTORY_PATIENCE = 5.0
+_INVENTORY_TIMEOUT = 5.0
 
 
 class GpuWatch:
@@ -91,7 +91,7 @@ class GpuWatch:
         if time.monotonic() - self._refreshed < older_than:
             return
         if self._monitor:
-            await first(self._monitor.inventory(), timeout=_INVENTORY_PATIENCE)
+            await first(self._monitor.inventory(), timeout=_INVENTORY_TIMEOUT)
         elif not older_than:
             node, known = self._config.node, self.inventory
             with suppress(ConfigError, Hung):  # a reload reports it

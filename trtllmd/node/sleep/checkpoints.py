@@ -26,7 +26,7 @@ from trtllmd.state.records import Checkpoint
 
 # Of all memory: what a checkpoint must leave, and below what sleepers are stopped.
 _TO_LEAVE, _LOW = 0.10, 0.05
-_ROOM_PATIENCE, _PROOF_PATIENCE, _DEATH_PATIENCE = 30.0, 60.0, 60.0
+_ROOM_TIMEOUT, _PROOF_TIMEOUT, _DEATH_TIMEOUT = 30.0, 60.0, 60.0
 _BETWEEN_RELIEFS = 2.0
 _SHORT_OF_MEMORY = "it gave up its checkpoint, as the host was short of memory"
 
@@ -74,7 +74,7 @@ class Checkpoints:
             await in_thread(checkpoint.restore, kept.pids, kept.size)
         except CheckpointError as error:
             return self._give_up(launch, f"its checkpoint can't be restored: {error}")
-        if not await health.answers_within(_PROOF_PATIENCE):
+        if not await health.answers_within(_PROOF_TIMEOUT):
             return self._give_up(launch, "it failed its probe after a wake from its checkpoint")
         launch.note_checkpoint(None)
         self.troubles.pop(launch.name, None)
@@ -136,7 +136,7 @@ class Checkpoints:
             return False
         launch = slot.launch
         slot.restart(_SHORT_OF_MEMORY)
-        await first(slot.changed.until(lambda: slot.launch is not launch), timeout=_DEATH_PATIENCE)
+        await first(slot.changed.until(lambda: slot.launch is not launch), timeout=_DEATH_TIMEOUT)
         return True
 
     def _sleepers(self) -> list[Slot]:
@@ -144,7 +144,7 @@ class Checkpoints:
 
     async def _await_room(self, launch: Launch, size: int, explain: Callable[[str], None]) -> None:
         """A restore onto a card without room can never be tried again."""
-        for _ in range(round(_ROOM_PATIENCE / 0.25)):
+        for _ in range(round(_ROOM_TIMEOUT / 0.25)):
             if not (obstacle := await self._lack_of_room(launch, size)):
                 return
             explain(f"it waits to wake: {obstacle}")

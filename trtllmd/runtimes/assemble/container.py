@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
-from trtllmd.allocation.names import instance_of
+from trtllmd.allocation.names import node_id_in
 from trtllmd.common.record import changed
 from trtllmd.common.units import format_ranges
 from trtllmd.config.container_values import Mount
@@ -97,7 +97,7 @@ class Container:
         self, command: Sequence[str], more: Sequence[str], *, writes_in_workdir: bool
     ) -> tuple[list[str], ContainerSpec]:
         """`more` is `container.args`, with its placeholders filled."""
-        node = instance_of(self.given.shm_prefix) if self.given.shm_prefix else ""
+        node = node_id_in(self.given.shm_prefix) if self.given.shm_prefix else ""
         name = f"trtllmd-{node}-{self.slot.name}-{LAUNCH}"
         marks = [
             *self.facts.engine.argv,

@@ -54,7 +54,7 @@ def operator_variables(slot: SlotSettings, values: Mapping[str, str]) -> dict[st
 
 
 def environment(environ: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """All that a slot's server, hook or trial run gets, given the daemon's and the slot's own."""
+    """All that a slot's server, hook or test run gets, given the daemon's and the slot's own."""
     return {**inherited(environ), **variables}
 
 

@@ -3,7 +3,7 @@
 NAME = "triton_python_b"  # the kernel keeps 15 characters of a name
 
 
-def reaping_patience(exit_status: int | None) -> int:
+def reaping_timeout(exit_status: int | None) -> int:
     """Triton collects the stub of a model that it unloads; one that crashed stays a zombie.
 
     An unload ends it with status 0, and may be slow under load.

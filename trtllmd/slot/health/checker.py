@@ -30,7 +30,7 @@ from trtllmd.state.live_config import LiveConfig
 
 _MOST_SCANNED = 256 * 1024  # of the log, in one interval: a flood costs the daemon little
 _LEAST_REST = 0.2
-_LOG_PATIENCE = 2.0
+_LOG_TIMEOUT = 2.0
 # An idle engine shows that it is frozen only when it is asked. With this, that takes under 60 s.
 _INTERVAL_WITH_TOKEN_COUNTER = 10.0
 
@@ -279,7 +279,7 @@ class HealthChecker:
     async def _log_end(self) -> Position:
         log, number = self._launch.log, self._launch.record.number
         with suppress(Hung):
-            return await log.check(lambda: end_of(log.path, number), _LOG_PATIENCE)
+            return await log.check(lambda: end_of(log.path, number), _LOG_TIMEOUT)
         return self._scanned
 
     async def _scan_log(self) -> None:
@@ -294,7 +294,7 @@ class HealthChecker:
             return end, signatures.scan(b"".join(chunks(log.path, start, end)))
 
         try:
-            self._scanned, found = await log.check(scan, _LOG_PATIENCE)
+            self._scanned, found = await log.check(scan, _LOG_TIMEOUT)
         except Hung:
             return
         for signature, _ in found:

@@ -14,7 +14,7 @@ from trtllmd.runtimes.spec import KeySources
 from trtllmd.slot.health.http import Patience, Prober, Reply, Target
 from trtllmd.slot.launch import Launch
 
-_FILE_PATIENCE = 5.0
+_FILE_TIMEOUT = 5.0
 
 
 class ServerClient:
@@ -45,7 +45,7 @@ class ServerClient:
         env, sources = self._launch.spec.environment(os.environ), self._launch.spec.api_key
         if self._key is None and (sources.text_file or sources.yaml_file):
             reading = asyncio.ensure_future(in_thread(_key_in_file, sources))
-            if await first(reading, timeout=_FILE_PATIENCE) is None:
+            if await first(reading, timeout=_FILE_TIMEOUT) is None:
                 return  # the next request tries again
             self._key = reading.result()
         named = next(filter(None, map(env.get, sources.variables)), None)

@@ -73,7 +73,7 @@ class _Body:
         if self._line:
             self.add(b"\n")
         is_cut_off = self.has_expected and self._expect not in self._kept
-        return (self._kept + self._expect * is_cut_off).decode(errors="replace")
+        return (self._kept + (self._expect if is_cut_off else b"")).decode(errors="replace")
 
 
 class Prober:

@@ -85,7 +85,7 @@ async def _first_exit(
 
 
 async def _stays_a_zombie(group: Group, stub: ProcessId) -> bool:
-    for _ in range(stubs.reaping_patience(group.zombie_status(stub)) * _LOOKS_A_SECOND):
+    for _ in range(stubs.reaping_timeout(group.zombie_status(stub)) * _LOOKS_A_SECOND):
         await asyncio.sleep(1 / _LOOKS_A_SECOND)
         if group.zombie_status(stub) is None:
             return False

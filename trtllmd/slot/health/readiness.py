@@ -9,8 +9,8 @@ from trtllmd.slot.health.verdict import Verdict, judge_liveness
 from trtllmd.slot.launch import Launch
 
 # Ranks that hide their environment, or run in another daemon's container, are never found.
-_RANK_PATIENCE = 5.0
-_READY_PATIENCE = 25.0  # SGLang's health route may generate for 20 s
+_RANK_TIMEOUT = 5.0
+_READY_TIMEOUT = 25.0  # SGLang's health route may generate for 20 s
 
 
 async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[str], None]) -> bool:
@@ -22,11 +22,11 @@ async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[s
         await launch.find_ranks()
         probes = launch.spec.probes
         if probes.ready_path is None:
-            if launch.ranks_known or loading > _RANK_PATIENCE:
+            if launch.ranks_known or loading > _RANK_TIMEOUT:
                 return launch.group.running
         else:
             health = launch.record.blueprint.settings.health
-            timeout = health.timeout if health.timeout_is_set else _READY_PATIENCE
+            timeout = health.timeout if health.timeout_is_set else _READY_TIMEOUT
             reply = await client.ask(probes.ready_path, timeout)
             if reply.ok:
                 # An orphan or a neighbour on our port answers 200 just as well as our server would.

@@ -143,8 +143,8 @@ def test_a_failed_start_shows_cause_evidence_and_advice(daemon, ctl):
 
 def test_a_dry_run_lists_what_would_change(daemon, ctl):
     changes = [
-        {"slot": "a", "kind": "restarted", "keys": ["args", "env.X"]},
-        {"slot": "b", "kind": "untouched", "keys": []},
+        {"slot": "a", "kind": "restarted", "keys": ["args", "env.X"], "effect": None},
+        {"slot": "b", "kind": "untouched", "keys": [], "effect": None},
     ]
     daemon.answers["/v1/reload"] = OK | {"dry_run": True, "changes": changes}
     assert ctl("reload", "--dry-run")[1].splitlines() == [

@@ -50,9 +50,9 @@ def reload(client: Client, args: Namespace) -> int:
 
 
 def rollout(client: Client, args: Namespace) -> int:
-    body = {"name": args.name, "force": args.force, "dry_run": args.dry_run}
-    if args.abort:  # Until `upgrade` has run, the daemon may be one that lacks this field.
-        body["abort"] = True
+    # Until `upgrade` has run, the daemon may be one that refuses a field that it does not know.
+    flags = {key: True for key in ("force", "abort", "dry_run") if getattr(args, key)}
+    body = {"name": args.name, **flags}
     answer = post_with_progress(client, "/v1/rollout", body, [args.name])
     return _finish(client, args, answer, _changes(answer))
 

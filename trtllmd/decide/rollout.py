@@ -42,7 +42,11 @@ class Rollout:
         self._goals, self._world, self._trials, self._decision = goals, world, trials, decision
         self._goal_of = {slot: goal for goal in goals.values() for slot in goal.target}
         self._aim: Batch = {slot: goal.aim[slot] for slot, goal in self._goal_of.items()}
-        self._on_trial = [slot for goal in goals.values() for slot in goal.on_trial]
+        self._on_trial = [
+            slot
+            for slot, goal in self._goal_of.items()
+            if slot in goal.on_trial or world.candidate(slot)
+        ]
         self._left = dict.fromkeys(filter(self._is_left, self._aim))
 
     def steps(self) -> list[Step]:

@@ -35,6 +35,15 @@ class Outcome:
     is_back: bool = False  # The change was given up, and the last good version is in force.
     refusal: Problem | None = None  # It was given up before anything had changed.
 
+    def note_effect(self, slot: str, effect: str) -> None:
+        self.effects[slot] = effect
+
+    def note_result(self, found: Result, refusal: Problem | None = None) -> None:
+        self.results[found.name], self.refusal = found, self.refusal or refusal
+
+    def end(self, error: str | None, *, is_back: bool = False) -> None:
+        self.error, self.is_back, self.has_ended = error, is_back, True
+
 
 class Outcomes:
     def __init__(self, plan: PlanInForce, slots: Slots) -> None:
@@ -72,20 +81,19 @@ class Outcomes:
         )
 
     def note_effect(self, slot: str, effect: str) -> None:
-        self._of(self._plan.set_of[slot]).effects[slot] = effect
+        self._of(self._plan.set_of[slot]).note_effect(slot, effect)
 
     def note_setback(self, setback: Setback) -> None:
         name, slot = setback.slot, self._slots.get(setback.slot)
         outcome, state = self._of(self._plan.set_of[name]), slot.phase.state if slot else "stopped"
-        outcome.results.setdefault(
-            name, Result(name, False, state, setback.reason, setback.failure)
-        )
-        if setback.is_refusal:
-            outcome.refusal = Problem(f"{setback.reason}.", key="container.image", slot=name)
+        refusal = Problem(f"{setback.reason}.", key="container.image", slot=name)
+        if name not in outcome.results:
+            failed = Result(name, False, state, setback.reason, setback.failure)
+            outcome.note_result(failed, refusal if setback.is_refusal else None)
 
     def interrupt(self, sets: Iterable[str], error: str) -> None:
         for outcome in filter(None, [self._open.pop(name, None) for name in sets]):
-            outcome.error, outcome.has_ended = error, True
+            outcome.end(error)
         self._slots.changed.fire()
 
     def finish(self, name: str, setback: Setback | None) -> None:
@@ -97,21 +105,19 @@ class Outcomes:
                 found = outcome.results.get(slot.name) or result(
                     slot, slot.phase is not Phase.STUCK
                 )
-                outcome.results[slot.name] = replace(
-                    found, warning=self._warning(slot.name, outcome)
-                )
+                outcome.note_result(replace(found, warning=self._warning(slot.name, outcome)))
         if setback:
-            outcome.error = f"{goal.error or 'it was given up'}. The old version fails too "
-            outcome.error += (
-                f"({setback.reason}), so any replica that works on the new one was left on it."
-            )
+            left = "so any replica that works on the new one was left on it"
+            cause = goal.error or "it was given up"
+            outcome.end(f"{cause}. The old version fails too ({setback.reason}), {left}.")
         elif goal.error:
             before = set(outcome.launches.values())
             end = (
                 "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
             )
-            outcome.error, outcome.is_back = f"{goal.error}. The last good version {end}.", True
-        outcome.has_ended = True
+            outcome.end(f"{goal.error}. The last good version {end}.", is_back=True)
+        else:
+            outcome.end(None)
         del self._open[name]
 
     def _of(self, name: str) -> Outcome:

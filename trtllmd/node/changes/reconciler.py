@@ -206,6 +206,7 @@ class Reconciler:
             assert aim
             new = in_lane(aim, lane, world.node, world.context)
             self._plan.set_aim(new)
+            self._put_on_trial(name)
             self._note_replaced(name, "the new server started before the old one stopped")
         slot.promote(copy)
         self._slots.put(name, new, "its config changed")

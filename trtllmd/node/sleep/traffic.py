@@ -34,6 +34,10 @@ class Wakes:
     counts: Counter[str] = field(default_factory=Counter)  # By how it woke.
     last_seconds: float | None = None
 
+    def add(self, how: str, seconds: float) -> None:
+        self.counts[how] += 1
+        self.last_seconds = seconds
+
 
 class Traffic:
     def __init__(self, slots: Slots, fronts: Fronts, events: EventLog, tasks: Tasks) -> None:
@@ -106,8 +110,7 @@ class Traffic:
     def _follow_wake(self, slot: Slot, now: float) -> None:
         began, how = self._waking.pop(slot.name)
         if is_routable(slot.active):
-            self.wakes[slot.name].counts[how] += 1
-            self.wakes[slot.name] = Wakes(self.wakes[slot.name].counts, now - began)
+            self.wakes[slot.name].add(how, now - began)
             way = "from its checkpoint" if how == "checkpoint" else "by a cold start"
             self._events.add(
                 "daemon", f"woke {way} in {format_duration(now - began)}", slot=slot.name

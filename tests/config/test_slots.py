@@ -198,3 +198,23 @@ def test_other_layers_problems_are_located(load, slot, key, line, full):
     assert located == Problem("bad", config.path, line, full, slot=slot)
     assert config.line_of(slot, key) == line
     assert config.locate(located) is located
+
+
+KEYED = """[defaults]
+runtime = "vllm"
+args = ["--api-key", "sk-team-111111"]
+[slots.a]
+model = "o/m"
+"""
+
+
+def test_a_slot_whose_own_args_would_drop_the_default_key_is_refused(errors):
+    [error] = errors(KEYED + 'args = ["--max-model-len", "4096"]')
+    assert "slots.a.args" in error and "would lose --api-key" in error and "sk-team" not in error
+
+
+@pytest.mark.parametrize(
+    "line", ["", 'args = ["--api-key=sk-own"]', 'args = []\nenv = { VLLM_API_KEY = "sk-own" }']
+)
+def test_a_slot_may_keep_the_default_key_or_have_its_own(errors, line):
+    assert errors(KEYED + line) == []

@@ -280,7 +280,7 @@ def test_a_rollback_needs_no_file_and_shows_as_drift(sim):
 
 def test_no_secret_is_stored_and_a_rollback_uses_todays(sim):
     def version(number, secret, **more):
-        (sim.folder / "env").write_text(f"PLAIN=file-{secret}\n")
+        (sim.folder / "env").write_text(f"FILE_KEY=file-{secret}\n")
         flags = (f"--v={number}", "--api-key", f"flag-{secret}", f"--token=k{secret[0]}")
         return web(*flags, env={"HF_TOKEN": f"env-{secret}", **more}, env_file="env")
 
@@ -292,7 +292,7 @@ def test_no_secret_is_stored_and_a_rollback_uses_todays(sim):
     sim.rollback("web")
     spec = sim.group("web").spec
     assert spec.argv[-4:] == ("--v=1", "--api-key", "flag-second", "--token=ks")
-    assert (spec.env["HF_TOKEN"], spec.env["PLAIN"]) == ("env-second", "file-second")
+    assert (spec.env["HF_TOKEN"], spec.env["FILE_KEY"]) == ("env-second", "file-second")
     sim.sleep(5)
     with pytest.raises(Refused, match=r"secret in env\.DB_PASSWORD"):
         sim.rollback("web")

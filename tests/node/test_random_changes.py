@@ -197,6 +197,8 @@ class Mischief:
                 assert (one.name, one.phase.state) == (one.name, "ready")
         self.flaws = {}
         assert sim.reload(self.slots()).error is None
+        for name in sorted({name for held in sim.node.plan.held_out for name in held.digests}):
+            assert sim.reload(only=name).error is None
         for name in sorted(set(SLEEPERS) - self.stopped):
             sim.proxy.request(name)
             sim.until(lambda name=name: sim.proxy.routes[name].servers)

@@ -87,7 +87,7 @@ class TestGoingBack:
         change(sim, web("--v=1", env_file="env"))
         (sim.folder / "env").write_text("A=2\n")
         change(sim, web("--v=1", env_file="env"))
-        with pytest.raises(Refused, match="only in the values of its env_file"):
+        with pytest.raises(Refused, match="other values in its env_file"):
             sim.rollback("web")
 
     def test_drift_outlasts_a_drain_and_ends_at_the_version_in_the_file(self, sim):

@@ -80,10 +80,8 @@ def test_a_second_bad_edit_on_the_way_back_goes_back_too(sim):
 
 def test_a_bad_edit_goes_back_past_a_bad_version_that_a_boot_started(sim):
     run(sim, web("--v=1"))
-    sim.loop.call_soon(lambda: sim.node.stop(force=False))
-    sim.wait(sim.node.stopped())
-    sim.wait(sim.node.close())
-    sim.start(web("--v=2", "--exit=1"))
+    sim.write(web("--v=2", "--exit=1"))
+    sim.reboot()
     sim.until_state("web", "failed")
     assert "good version is back" in sim.reload(web("--v=3", "--exit=1")).error
     assert running(sim, "web") == ["1"]

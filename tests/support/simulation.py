@@ -69,6 +69,13 @@ class Simulation:
         self.sleep(after)
         self._begin(str(self.settings["runtime_dir"]))
 
+    def reboot(self):
+        """The service stops cleanly, and starts again from the file."""
+        self.loop.call_soon(lambda: self.node.stop(force=False))
+        self.wait(self.node.stopped())
+        self.wait(self.node.close())
+        self.start()
+
     async def _die(self):
         """What it has not written by now is lost."""
 

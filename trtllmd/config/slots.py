@@ -14,6 +14,8 @@ from trtllmd.config.tables import REFUSED, TableReader, Values, is_sound, merge
 
 # Safe as a folder, in a /dev/shm name, in a metric label and in a shell line.
 SLOT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+_KEY_FLAG = re.compile(r"--api[-_]key([-_]file)?(=|$)")
+_KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "llama-cpp": "LLAMA_API_KEY"}
 REQUIRED = {
     "triton": "model_repository",
     "command": "command",
@@ -94,6 +96,7 @@ class SlotReader:
 
         troubles = _runtime_troubles(runtime, own, values) | _clashes(values, len(members))
         troubles |= self._add_env_file(values)
+        troubles |= _dropped_key(inherited, values)
         if all(
             isinstance(values.get(key, {}), dict) for key in ("container", "front", "on_demand")
         ):
@@ -207,6 +210,24 @@ def _clashes(values: Values, count: int) -> dict[KeyPath, str]:
     if restart.get("backoff", 0) > restart.get("backoff_max", float("inf")):
         troubles["restart", "backoff_max"] = "is less than restart.backoff. Raise it."
     return troubles
+
+
+def _dropped_key(inherited: Values, values: Values) -> dict[KeyPath, str]:
+    """A slot's own `args` replace those of [defaults], and a server with no key serves anyone."""
+
+    def flags(args: object) -> list[str]:
+        words = args if isinstance(args, tuple) else ()
+        return [word.partition("=")[0] for word in words if _KEY_FLAG.match(word)]
+
+    dropped, env = flags(inherited.get("args")), values.get("env", {})
+    if not dropped or flags(values.get("args")) or not (is_sound(env) and is_sound(values["args"])):
+        return {}
+    if _KEY_VARIABLES.get(values.get("runtime", "")) in {*env, *values.get("env_file_values", ())}:
+        return {}
+    message = (
+        f"these replace the args of [defaults], so the slot would lose {dropped[0]} and serve "
+    )
+    return {("args",): f"{message}anyone. Repeat it here, or move it out of [defaults]."}
 
 
 def _settle(values: Values, own: Values) -> None:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # For what waits on no server, but may read models from a slow mount or start a new daemon.
 _LONG_TIMEOUT = 120.0
 _POLL = 0.05
+_HELD_OUT = "The version that was undone is held out until you edit it, or run"
 _WOULD = {"added": "add", "removed": "remove", "restarted": "restart", "updated": "update"}
 
 
@@ -62,7 +63,7 @@ def rollback(client: Client, args: Namespace) -> int:
     answer = post_with_progress(client, "/v1/rollback", body, [args.name])
     lines = _changes(answer)
     if answer["ok"] and not args.dry_run:
-        lines += wrap("The config on disk is unchanged, so a reload would undo this.", "")
+        lines += wrap(f"{_HELD_OUT} `trtllmctl rollout {args.name}`.", "")
     return _finish(client, args, answer, lines)
 
 

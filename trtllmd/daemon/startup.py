@@ -13,6 +13,7 @@ from trtllmd.common.record import changed
 from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import redactor_for
 from trtllmd.daemon.folders import Folders
+from trtllmd.daemon.held_out import without_held_out
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.monitor_client import read_inventory
@@ -118,7 +119,8 @@ def _from_disk(config: Config, found: Recovered, known: Inventory | None = None)
         inventory=inventory,
         blueprints=plan.blueprints,
     )
-    return Start(in_force, found, config, notes=list(dict.fromkeys(map(str, plan.problems))))
+    in_force, notes = without_held_out(in_force, found)
+    return Start(in_force, found, config, notes=[*dict.fromkeys(map(str, plan.problems)), *notes])
 
 
 def _read_in_force(runtime_dir: str) -> InForce | None:

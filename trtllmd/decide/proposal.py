@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Problem, Severity
 from trtllmd.config.load import Config
+from trtllmd.decide import held_out
 from trtllmd.decide.world import CopyView, World
 from trtllmd.diagnose.signatures import Signatures
 from trtllmd.gpu.inventory import Inventory
@@ -17,7 +18,7 @@ from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import replan
 from trtllmd.plan.diff import Change, compare, is_same_version
 from trtllmd.slot.copy import Role
-from trtllmd.state.records import Batch
+from trtllmd.state.records import Batch, HeldOut
 
 Blueprints = Mapping[str, Blueprint]
 
@@ -52,16 +53,19 @@ class Proposal:
     forced: tuple[str, ...] = ()
     untested: dict[str, str] = field(default_factory=dict)  # Why, for each slot that is down.
     drift: dict[str, str] = field(default_factory=dict)
+    held_out: tuple[HeldOut, ...] = ()  # All that is to be, from now on.
     node_keys: list[str] = field(default_factory=list)
     notes: tuple[str, ...] = ()
 
 
 def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal:
     """`leave` names the replica sets that stay as they are wanted now. Raises ConfigError."""
-    current, wanted = world.in_force, world.wanted
+    current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
+    held = {name: one for one in holds for name in one.digests} if draft.on_disk else {}
 
     def is_ours(one: Blueprint) -> bool:
-        return one.set_name not in leave and draft.only in (None, one.name, one.set_name)
+        is_left = one.set_name in leave or one.set_name in held
+        return not is_left and draft.only in (None, one.name, one.set_name)
 
     chosen = {name: one for name, one in draft.blueprints.items() if is_ours(one)}
     others = {name: one for name, one in wanted.items() if not is_ours(one)}
@@ -76,7 +80,9 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
             state = active.phase.state
             untested[name] = f"it is {state}, so the new version is untested until it next starts"
     forced = tuple(c.slot for c in changes if c.kind == "restarted" and c.slot in draft.restarts)
-    drift = dict.fromkeys(chosen, draft.drift) if draft.drift else {}
+    drift = {}
+    if draft.drift and draft.only:
+        drift = dict.fromkeys(chosen, held_out.drift_of(holds[-1], draft.only))
     node_keys = []
     if draft.on_disk and draft.only:
         for name in {**draft.blueprints, **target}.keys() - ours.keys():
@@ -85,6 +91,10 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     elif draft.on_disk:
         old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
         node_keys = [key for key in new if new[key] != old[key]]
+    for name, one in {**wanted, **draft.blueprints}.items():
+        if one.set_name in held and _differs(wanted.get(name), draft.blueprints.get(name)):
+            drift[name] = held_out.drift_of(held[one.set_name], one.set_name)
+    notes = (f"{n}: {held_out.drift_of(one, n)}." for n, one in held.items() if not draft.only)
     names = dict.fromkeys([*target, *wanted])
     return Proposal(
         changes=changes,
@@ -94,7 +104,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         untested=untested,
         drift=drift,
         node_keys=node_keys,
-        notes=draft.notes,
+        held_out=holds,
+        notes=(*draft.notes, *notes),
     )
 
 
@@ -128,6 +139,25 @@ def softened(problems: Iterable[Problem], wanted: Blueprints, plan: Blueprints) 
 def refuse_any(problems: Iterable[Problem]) -> None:
     if refusing := [problem for problem in problems if problem.refuses]:
         raise ConfigError(refusing)
+
+
+def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
+    """A rollback holds out what it replaces. A hold ends with its version's place in the file."""
+    node_id = world.context.node_id
+    if draft.on_disk is None:
+        reason = draft.drift or "it was rolled back"
+        replaced = held_out.hold([draft.only or ""], world.wanted.values(), reason, node_id)
+        others = (one for one in world.held_out if one.digests != replaced.digests)
+        return (*others, replaced)
+    asked = {
+        one.set_name for one in draft.blueprints.values() if draft.only in (one.name, one.set_name)
+    }
+    return tuple(
+        one
+        for one in world.held_out
+        if asked.isdisjoint(one.digests) and held_out.is_in(one, draft.blueprints, node_id)
+        if not held_out.is_in(one, world.wanted, node_id)
+    )
 
 
 def _change(active: CopyView | None, new: Blueprint | None, cause: str | None) -> Change:

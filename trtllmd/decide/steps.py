@@ -97,6 +97,7 @@ class Setback:
     slot: str
     reason: str
     failure: Failure | None = None
+    blames_version: bool = False  # As opposed to the host, an operator or another slot.
     is_refusal: bool = False  # The config asks for something that can't be had.
 
 

@@ -14,7 +14,7 @@ from trtllmd.plan.build import Context
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import PREPARING, SERVING, Lifecycle, Phase
 from trtllmd.slot.proof import Proof
-from trtllmd.state.records import Goal, wanted_plan
+from trtllmd.state.records import Goal, HeldOut, wanted_plan
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class World:
     node: NodeSettings
     context: Context
     draining: Collection[str] = ()  # The cards that servers must leave now.
+    held_out: tuple[HeldOut, ...] = ()
     demands: Mapping[str, Demand] = field(default_factory=dict)
     facts: Mapping[tuple[str, Work], Fact] = field(default_factory=dict)
     # The slots whose further copy could not start where it was put.

@@ -13,7 +13,7 @@ from trtllmd.plan.build import Context
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.node_file import NodeFile
 from trtllmd.state.paths import in_force_path
-from trtllmd.state.records import Batch, Goal, InForce, wanted_plan
+from trtllmd.state.records import Batch, Goal, HeldOut, InForce, wanted_plan
 from trtllmd.state.store import Store
 
 
@@ -109,6 +109,13 @@ class PlanInForce:
         if names != self.route_names:
             self.route_names = names
             self.commit()
+
+    @property
+    def held_out(self) -> tuple[HeldOut, ...]:
+        return self._node_file.state.held_out
+
+    def hold_out(self, held_out: Iterable[HeldOut]) -> None:
+        self._node_file.set_held_out(held_out)
 
     def add_drift(self, reasons: Mapping[str, str]) -> None:
         self.drift |= reasons

@@ -1,12 +1,12 @@
-"""The only writer of node.json: operators' stops, cordons and the last assignments."""
+"""The only writer of node.json: stops, cordons, held-out versions and the last assignments."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.record import changed
 from trtllmd.plan.blueprint import Survey
 from trtllmd.state.paths import Paths
-from trtllmd.state.records import Cordon, NodeState
+from trtllmd.state.records import Cordon, HeldOut, NodeState
 from trtllmd.state.recovered import Recovered
 from trtllmd.state.store import Store
 
@@ -26,6 +26,9 @@ class NodeFile:
     def set_cordon(self, card: str, cordon: Cordon | None) -> None:
         others = {uuid: kept for uuid, kept in self.state.cordons.items() if uuid != card}
         self._update(changed(self.state, cordons=others | ({card: cordon} if cordon else {})))
+
+    def set_held_out(self, held_out: Iterable[HeldOut]) -> None:
+        self._update(changed(self.state, held_out=tuple(held_out)))
 
     def set_origins(self, origins: Mapping[str, str], missing: Collection[str]) -> None:
         """All that is kept of the `missing` slots stays, as they may come back."""

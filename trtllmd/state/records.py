@@ -36,6 +36,13 @@ class Cordon(Record):
     drains: bool = False  # Servers leave the card now, and not at their next start.
 
 
+class HeldOut(Record):
+    """A version that failed or was rolled back, which no reload or boot may bring in again."""
+
+    digests: dict[str, str]  # By replica set. Sets that changed together are held out together.
+    reason: str
+
+
 class NodeState(Stored):
     """<state_dir>/node.json: what outlives a reboot. The runtime folder has a copy."""
 
@@ -47,6 +54,7 @@ class NodeState(Stored):
     surveys: dict[str, Survey] = {}
     stopped: tuple[str, ...] = ()  # by an operator
     cordons: dict[str, Cordon] = {}
+    held_out: tuple[HeldOut, ...] = ()
     origins: dict[str, str] = {}  # the file that each slot was read from
     missing: tuple[str, ...] = ()  # slots whose file was empty or gone at the start
     internal_errors: int = 0
@@ -153,6 +161,7 @@ class Version(Record):
     image: ImageFacts | None
     links: dict[str, str] = {}  # where those in its arguments led
     env_file_digest: str = ""
+    plain_env_digest: str | None = None  # The same without its keys and tokens, if that is known.
 
 
 class VersionFile(Stored):

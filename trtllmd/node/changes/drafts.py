@@ -115,8 +115,10 @@ class Drafts:
 
     async def _restored(self, name: str, version: Version) -> Draft:
         members = [old for old in self._plan.blueprints.values() if old.set_name == name]
-        secrets = set(self._secrets.certain)
-        earlier, problems = await in_thread(restored, version, members, self._config.node, secrets)
+        secrets, salt = set(self._secrets.certain), self._versions.salt
+        earlier, problems = await in_thread(
+            restored, version, members, self._config.node, secrets, salt
+        )
         self._secrets.learn(blueprint.settings for blueprint in earlier.values())
         refuse_any(problems)
         return Draft(earlier, only=name)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from trtllmd.common.record import changed
-from trtllmd.decide import goals
+from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import Draft, Proposal
 from trtllmd.decide.steps import Setback
 from trtllmd.decide.ties import ports_of
@@ -66,15 +66,22 @@ class Goals:
             if aim and copy.role is Role.NEW and is_same_version(copy.blueprint, aim):
                 copy.replace(aim.in_place_of(copy.blueprint), "its config changed")
 
-    def go_back(self, world: World, names: Iterable[str], cause: str) -> None:
+    def go_back(self, world: World, names: Iterable[str], cause: str, *, holds: bool) -> None:
+        """With `holds`, what the config has for these sets stays out from now on."""
         plan = self._plan
         if names := [name for name in names if plan.goals[name].stage != "back"]:
             self._events.add("daemon", f"rolling back: {cause}", warning=True)
+        on_disk = [name for name in names if plan.goals[name].earlier_drift is None]
+        held = held_out.hold(
+            on_disk, world.wanted.values(), f"rolled back, as {cause}", world.context.node_id
+        )
+        if holds and on_disk:
+            plan.hold_out([*plan.held_out, held])
         for name in names:
             goal = plan.goals[name]
             if goal.earlier_drift is None:
-                slots = goals.differing(goal.good, goal.target)
-                plan.add_drift(dict.fromkeys(slots, f"rolled back, as {cause}"))
+                why = held_out.drift_of(held, name) if holds else held.reason
+                plan.add_drift(dict.fromkeys(goals.differing(goal.good, goal.target), why))
             else:
                 plan.clear_drift(goal.target)
                 plan.add_drift(goal.earlier_drift)

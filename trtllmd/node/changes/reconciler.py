@@ -118,7 +118,7 @@ class Reconciler:
         forward = [name for name, goal in plan.goals.items() if goal.stage == "forward"]
         for name in plan.goals.keys() - forward:
             plan.set_goal(name, None)
-        self._goals.go_back(self.world(), forward, "the daemon met an internal error")
+        self._goals.go_back(self.world(), forward, "the daemon met an internal error", holds=False)
         plan.commit()
         if not self._errors.needs_new_daemon.is_set():
             self.run_soon()
@@ -157,7 +157,7 @@ class Reconciler:
                 self._traffic.wake(slots[blueprint.name])
             case steps.GoBack(sets, setback):
                 self._outcomes.note_setback(setback)
-                self._goals.go_back(world, sets, _cause(setback))
+                self._goals.go_back(world, sets, _cause(setback), holds=setback.blames_version)
             case steps.Excuse(setback):
                 if slots[setback.slot].lifecycle.needs_operator:
                     setback = replace(

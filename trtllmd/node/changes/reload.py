@@ -117,7 +117,7 @@ class Reloader:
             if dry_run:
                 return ReloadReport(way_back(world, sets))
             self._last_wish |= dict.fromkeys(sets, next(self._clock))
-            self._goals.go_back(world, sets, f"an operator ended the change of {name}")
+            self._goals.go_back(world, sets, f"an operator ended the change of {name}", holds=True)
             return await self._watch(way_back(world, sets), None, sets)
 
         return await (work() if dry_run else self._run(command, author, work))
@@ -175,6 +175,7 @@ class Reloader:
         }
         plan.clear_drift((plan.drift if draft.on_disk else draft.blueprints).keys() - left)
         plan.add_drift(proposal.drift)
+        plan.hold_out(proposal.held_out)
         for change in proposal.changes:
             if change.kind != "untouched" and plan.set_of.get(change.slot) in written:
                 keys = f" ({', '.join(change.keys)})" if change.keys else ""

@@ -13,10 +13,11 @@ from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.read_container import engine_argv
 from trtllmd.plan.read_disk import blind_survey, take_survey
 from trtllmd.state.records import Version
+from trtllmd.state.versions import has_same_env_file, version_of
 
 
 def restored(
-    version: Version, members: list[Blueprint], node: NodeSettings, secrets: set[str]
+    version: Version, members: list[Blueprint], node: NodeSettings, secrets: set[str], salt: str
 ) -> tuple[dict[str, Blueprint], list[Problem]]:
     """With the model and the image that it had. The front and the replicas stay as they are."""
     present = members[0].settings
@@ -27,12 +28,16 @@ def restored(
             f"version {version.number} had a secret in {key} that the running config lacks, "
             "and secrets are not stored. Put that version in the file instead."
         ) from None
-    values = present.env_file_values if settings.env_file == present.env_file else {}
-    if settings.env_file and not values:
-        values = read_env_file(settings.env_file)
+    values = read_env_file(settings.env_file) if settings.env_file else {}
     settings = changed(
         settings, env_file_values=values, front=present.front, on_demand=present.on_demand
     )
+    today = version_of(changed(members[0], settings=settings), secrets, salt)
+    if not has_same_env_file(version, today):
+        raise Refused(
+            f"version {version.number} had other values in its env_file, which are not stored. "
+            "Put them back there, and try again."
+        )
     facts = changed(blind_survey(settings, node).facts, resolved=version.model_path)
     engine = (
         EngineFacts(argv=engine_argv(settings.container, os.environ))

@@ -45,6 +45,7 @@ class Snapshots:
             node=self._config.node,
             context=self._plan.context(),
             draining=self._gpus.draining,
+            held_out=self._plan.held_out,
             demands=self._traffic.demands,
             facts=facts,
             no_spare=no_spare,

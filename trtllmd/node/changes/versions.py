@@ -1,29 +1,26 @@
 """The last versions of each replica set that served. The only writer of their files."""
 
-import hmac
-import json
 import os
 import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from trtllmd.common.record import changed
-from trtllmd.config.masked import masked
 from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.node.errors import NotFound, Refused
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import IN_PLACE, edited_keys
 from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.state import files
 from trtllmd.state.paths import Paths
 from trtllmd.state.records import Batch, Version, VersionFile
 from trtllmd.state.store import Store
+from trtllmd.state.versions import differences, is_same, version_of
 
 _MOST_VERSIONS = 5
 
@@ -44,7 +41,7 @@ class Versions:
         secrets: KnownSecrets,
         salt: str,
     ) -> None:
-        self._secrets, self._salt = secrets, salt.encode()
+        self._secrets, self.salt = secrets, salt
         self._plan, self._slots, self._paths, self._store = plan, slots, paths, store
         self._kept = {name: file.versions for name, file in found.items()}
         self._noted: WeakKeyDictionary[Slot, Blueprint] = WeakKeyDictionary()
@@ -56,7 +53,7 @@ class Versions:
         return self._kept.get(name, ())
 
     def is_running(self, version: Version, slot: Slot) -> bool:
-        return _identity(version) == _identity(self._version_of(slot.blueprint))
+        return is_same(version, self._version_of(slot.blueprint))
 
     def to_go_back_to(self, slot_or_set: str, number: int | None) -> tuple[str, Version]:
         """Returns the name of the replica set, and the version."""
@@ -66,13 +63,6 @@ class Versions:
         name = slot.blueprint.set_name
         for version in self.of(name):
             if number == version.number or not (number or self.is_running(version, slot)):
-                if _differences(version, self._version_of(slot.blueprint)) == ("env_file",) and (
-                    version.settings.env_file == slot.blueprint.settings.env_file
-                ):
-                    raise Refused(
-                        f"version {version.number} differs only in the values of its env_file, "
-                        "which are not stored. Put them back there, and run `trtllmctl reload`."
-                    )
                 return name, version
         if number:
             raise NotFound(f"{name} has no version {number}; see `trtllmctl history {name}`.")
@@ -85,7 +75,7 @@ class Versions:
         if any(slot and slot.phase in SERVING and slot.blueprint == one for slot, one in slots):
             return True
         return any(
-            _identity(version) == _identity(self._version_of(one))
+            is_same(version, self._version_of(one))
             for one in blueprints[:1]
             for version in self.of(one.set_name)
         )
@@ -112,28 +102,23 @@ class Versions:
             self._noted[slot] = slot.current
             self._add(slot.current, author or Author())
 
-    def _is_newest(self, version: Version) -> bool:
-        name = version.settings.name
-        return any(_content(one) == _content(version) for one in self.of(name)[:1])
-
     def _add(self, blueprint: Blueprint, author: Author) -> None:
         name, new = blueprint.set_name, self._version_of(blueprint)
-        if self._is_newest(new):
+        kept = self.of(name)
+        if kept and is_same(
+            kept[0], new
+        ):  # At most a secret, or what needs no restart, has changed.
+            stamp = {key: getattr(kept[0], key) for key in ("number", "time", "uid", "how", "keys")}
+            if (new := changed(new, **stamp)) != kept[0]:
+                self._keep(name, [new, *kept[1:]])
             return
         members = (
             s for s in self._slots if s.blueprint.set_name == name and s.launch and not s.leaving
         )
-        if any(_identity(self._version_of(slot.current)) != _identity(new) for slot in members):
-            return
-        kept = self.of(name)
-        if kept and _identity(kept[0]) == _identity(new):  # only what needs no restart has changed
-            new = changed(kept[0], settings=new.settings)
-        else:
-            keys = _differences(kept[0], new) if kept else ()
-            number = kept[0].number + 1 if kept else 1
+        if all(is_same(self._version_of(slot.current), new) for slot in members):
+            keys, number = (differences(kept[0], new), kept[0].number + 1) if kept else ((), 1)
             new = changed(new, number=number, time=time.time(), keys=keys, **author._asdict())
-        others = [old for old in kept if _identity(old) != _identity(new)]
-        self._keep(name, [new, *others])
+            self._keep(name, [new, *(old for old in kept if not is_same(old, new))])
 
     def _keep(self, name: str, versions: list[Version]) -> None:
         self._kept[name] = tuple(versions[:_MOST_VERSIONS])
@@ -141,43 +126,7 @@ class Versions:
         self._store.write(path, partial(_save, path, VersionFile(versions=self._kept[name])))
 
     def _version_of(self, blueprint: Blueprint) -> Version:
-        survey, values = blueprint.survey, blueprint.settings.env_file_values
-        settings = changed(blueprint.settings, name=blueprint.set_name, replica_set=None)
-        digest = hmac.digest(self._salt, json.dumps(values, sort_keys=True).encode(), "sha256")
-        return Version(
-            number=0,
-            time=0,
-            uid=None,
-            how="",
-            keys=(),
-            settings=masked(settings, self._secrets.certain),
-            model_path=survey.facts.resolved,
-            image=survey.container.image if survey.container else None,
-            links=survey.links,
-            env_file_digest=digest.hex()[:8] if values else "",  # too short to confirm a guess
-        )
-
-
-def _content(version: Version) -> tuple[Any, ...]:
-    image = version.image.id if version.image else None
-    return version.settings, version.model_path, image, version.links, version.env_file_digest
-
-
-def _identity(version: Version) -> tuple[Any, ...]:
-    """Returns all that needs a restart, and so makes it another version."""
-    return version.settings.model_dump(exclude=IN_PLACE), *_content(version)[1:]
-
-
-def _differences(old: Version, new: Version) -> tuple[str, ...]:
-    keys = edited_keys(old.settings, new.settings)
-    model_key = "model" if new.settings.model else "model_repository"
-    moved = {
-        model_key: old.model_path != new.model_path,
-        "container.image": _content(old)[2] != _content(new)[2],
-        "env_file": old.env_file_digest != new.env_file_digest,
-        "a link": any(new.links.get(path, to) != to for path, to in old.links.items()),
-    }
-    return tuple(dict.fromkeys([*keys, *(key for key, differs in moved.items() if differs)]))
+        return version_of(blueprint, self._secrets.certain, self.salt)
 
 
 def _save(path: Path, file: VersionFile) -> None:

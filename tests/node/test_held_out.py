@@ -1,0 +1,115 @@
+"""A version that failed or was rolled back stays out, and a rollback is whole."""
+
+import pytest
+
+from tests.support.scenes import HANGS, numbers, run, running, web
+from tests.support.simulation import slot
+from trtllmd.node.errors import Refused
+
+
+def fail(sim):
+    assert sim.reload(web("--v=2", "--exit=1")).error
+
+
+def abort(sim):
+    sim.begin_reload(web("--v=2", HANGS))
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+
+
+def roll_back(sim):
+    sim.reload(web("--v=2"))
+    sim.rollback("web")
+
+
+def another_edit(sim):
+    report = sim.reload(sim.slots | {"other": slot()})
+    assert report.error is None and "held out" in report.proposal.notes[0]
+
+
+def reboot(sim):
+    sim.reboot()
+    sim.until_ready()
+
+
+def tries(sim):
+    return sum(group.flags["v"] == "2" for group in sim.groups("web"))
+
+
+@pytest.mark.parametrize("going_back", [fail, abort, roll_back])
+@pytest.mark.parametrize("then", [another_edit, reboot, lambda sim: sim.respawn()])
+def test_nothing_but_its_own_edit_or_rollout_brings_it_back(sim, going_back, then):
+    run(sim, web("--v=1"))
+    going_back(sim)
+    for _ in range(2):
+        then(sim)
+        assert sim.reload().error is None
+        assert (running(sim, "web"), tries(sim)) == (["1"], 1)
+        assert "held out until" in sim.shown("web")["drift"]
+    sim.begin_reload(only="web")
+    sim.sleep(40)
+    assert tries(sim) == 2
+
+
+def test_any_edit_of_the_slot_lets_it_in(sim):
+    run(sim, web("--v=1"))
+    assert sim.reload(web("--v=2", start_timeout="10s")).error
+    assert sim.reload(web("--v=2", start_timeout="60s")).error is None
+    assert (running(sim, "web"), sim.shown("web")["drift"], sim.node.plan.held_out) == (
+        ["2"],
+        None,
+        (),
+    )
+
+
+def test_a_version_that_only_the_host_kept_out_is_tried_again(sim):
+    run(sim, web("--v=1", front=None))
+    reload = sim.begin_reload(web("--v=2", front=None))
+    sim.until_state("web", "stopping")
+    sim.backend.obstacles["web"] = "port 8000 is held"
+    assert sim.wait(reload).error
+    sim.backend.obstacles.clear()
+    assert (sim.reload().error, running(sim, "web")) == (None, ["2"])
+
+
+def test_slots_that_went_back_together_are_held_out_together(sim):
+    run(sim, web("--v=1", gpus=[0, 1]))
+    bad = web("--v=2", "--exit=1", gpus=[0]) | {"new": slot(gpus=[1])}
+    assert sim.reload(bad).error
+    assert sim.reload(bad | {"other": slot()}).error is None
+    assert (list(sim.states()), tries(sim)) == (["web", "other"], 1)
+    assert sim.reload(bad | web("--v=3", gpus=[0])).error is None
+    assert sim.states() == {"web": "ready", "new": "ready"}
+
+
+def with_env_file(sim, version, **variables):
+    (sim.folder / "env").write_text("".join(f"{k}={v}\n" for k, v in variables.items()))
+    return web(f"--v={version}", env_file="env")
+
+
+def test_a_rollback_never_keeps_the_variables_of_the_version_that_it_undoes(sim):
+    run(sim, with_env_file(sim, 1, BATCH=1))
+    sim.reload(with_env_file(sim, 2, BATCH=2))
+    with pytest.raises(Refused, match="other values in its env_file"):
+        sim.rollback("web")
+    with_env_file(sim, 2, BATCH=1)
+    assert sim.rollback("web").error is None
+    assert (running(sim, "web"), sim.group("web").spec.env["BATCH"]) == (["1"], "1")
+
+
+def test_rotating_a_key_uses_up_no_history(sim):
+    run(sim, with_env_file(sim, 1, BATCH=1, HF_TOKEN="hf_first"))
+    for key in range(6):
+        assert sim.reload(with_env_file(sim, 2, BATCH=1, HF_TOKEN=f"hf_secret{key}")).error is None
+    assert [number for number, _, _ in numbers(sim)] == [2, 1]
+    assert sim.rollback("web").error is None
+    assert (running(sim, "web"), sim.group("web").spec.env["HF_TOKEN"]) == (["1"], "hf_secret5")
+
+
+def test_a_boot_that_cannot_restore_the_last_good_version_whole_starts_the_files(sim):
+    run(sim, with_env_file(sim, 1, BATCH=1))
+    sim.begin_reload(with_env_file(sim, 2, BATCH=2))
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+    reboot(sim)
+    assert (running(sim, "web"), sim.group("web").spec.env["BATCH"]) == (["2"], "2")

@@ -1,0 +1,40 @@
+"""Keeps out a version that failed or was rolled back, for as long as the config still has it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.state.records import HeldOut
+
+
+def hold(
+    sets: Iterable[str], blueprints: Iterable[Blueprint], reason: str, node_id: str
+) -> HeldOut:
+    """Returns the record that keeps these blueprints of these replica sets out."""
+    members: dict[str, list[object]] = {name: [] for name in sets}
+    for one in sorted(blueprints, key=lambda one: one.name):
+        if one.set_name in members:
+            image = one.survey.container.image.id if one.survey.container else None
+            # Without the defaults, a release that adds a key does not make it another version.
+            settings = one.settings.model_dump(exclude_defaults=True)
+            members[one.set_name].append(
+                [settings, one.survey.facts.resolved, image, one.survey.links]
+            )
+
+    def digest(content: object) -> str:
+        text = json.dumps([node_id, content], sort_keys=True)
+        # The settings hold secrets, so it is too short to confirm a guess at one.
+        return hashlib.sha256(text.encode()).hexdigest()[:6]
+
+    return HeldOut(digests={name: digest(one) for name, one in members.items()}, reason=reason)
+
+
+def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
+    """Whether this plan has all that is held out. An edit of one of its sets lets all in."""
+    return hold(held.digests, blueprints.values(), held.reason, node_id) == held
+
+
+def drift_of(held: HeldOut, set_name: str) -> str:
+    way_in = f"you edit it, or run `trtllmctl rollout {set_name}`"
+    return f"{held.reason}; the config's version is held out until {way_in}"

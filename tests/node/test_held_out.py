@@ -113,3 +113,12 @@ def test_a_boot_that_cannot_restore_the_last_good_version_whole_starts_the_files
     sim.wait(sim.begin_abort("web"))
     reboot(sim)
     assert (running(sim, "web"), sim.group("web").spec.env["BATCH"]) == (["2"], "2")
+
+
+def test_the_next_daemon_still_masks_the_secret_of_a_version_that_failed(sim):
+    run(sim, with_env_file(sim, 1, API_KEY="sk-old-111111"))
+    with_env_file(sim, 2, API_KEY="sk-new-222222")
+    sim.reload(web("--v=2", "--exit=1", env_file="env"))
+    sim.wait(sim.node.flush())
+    sim.respawn()
+    assert sim.node.secrets.redact("sk-new-222222") == "<redacted>"

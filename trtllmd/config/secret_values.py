@@ -12,11 +12,12 @@ HEADER_VARIABLE = re.compile(r"\{env\.([^{}]+)\}")
 class KnownSecrets:
     """A running daemon's. Old secrets stay secret: the logs of earlier launches may hold them."""
 
-    def __init__(self, environ: Mapping[str, str]) -> None:
+    def __init__(self, environ: Mapping[str, str], earlier: Iterable[str] = ()) -> None:
+        """`earlier` are those that the last daemon knew."""
         self._environ = environ
-        self._values = secrets_of((), environ)
-        self.certain = set(self._values)  # without what merely stands in an env_file
-        self.redactor = Redactor(self._values)
+        self.certain = secrets_of((), environ)  # without what merely stands in an env_file
+        self.values = {*self.certain, *earlier}
+        self.redactor = Redactor(self.values)
 
     def redact(self, text: str) -> str:
         return self.redactor(text)
@@ -24,9 +25,9 @@ class KnownSecrets:
     def learn(self, slots: Iterable[SlotSettings]) -> None:
         slots = list(slots)
         self.certain |= _certain_secrets(slots, self._environ)
-        if fresh := (self.certain | _env_file_values(slots)) - self._values:
-            self._values |= fresh
-            self.redactor = Redactor(self._values)
+        if fresh := (self.certain | _env_file_values(slots)) - self.values:
+            self.values |= fresh
+            self.redactor = Redactor(self.values)
 
 
 def redactor_for(slots: Iterable[SlotSettings], environ: Mapping[str, str]) -> Redactor:

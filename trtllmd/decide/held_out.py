@@ -18,9 +18,8 @@ def hold(
             image = one.survey.container.image.id if one.survey.container else None
             # Without the defaults, a release that adds a key does not make it another version.
             settings = one.settings.model_dump(exclude_defaults=True)
-            members[one.set_name].append(
-                [settings, one.survey.facts.resolved, image, one.survey.links]
-            )
+            read = [one.survey.facts.resolved, image, one.survey.links, one.survey.files]
+            members[one.set_name].append([settings, read])
 
     def digest(content: object) -> str:
         text = json.dumps([node_id, content], sort_keys=True)

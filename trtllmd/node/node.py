@@ -83,7 +83,7 @@ class Node:
         tasks = self.tasks = Tasks(lambda error, fatal: self.errors.report(error, fatal))
         paths = self.paths = Paths(in_force.node)
         config = self.config = LiveConfig(in_force.node, load_signatures(()))
-        secrets = self.secrets = KnownSecrets(os.environ)
+        secrets = self.secrets = KnownSecrets(os.environ, in_force.secrets)
         durable = self.durable = self._new_store(in_force.node.state_dir)
         running = self.running = self._new_store(in_force.node.runtime_dir)
         events = self.events = EventLog(paths.events, found.durable.events, durable, secrets.redact)

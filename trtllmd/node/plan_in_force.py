@@ -143,17 +143,6 @@ class PlanInForce:
 
     def commit(self) -> None:
         """Stores the plan and the goals. Launches and signals wait for that write."""
-        record = InForce(
-            run=self._run,
-            boot_id=self._boot_id,
-            node=self._config.node,
-            inventory=self._gpus.inventory,
-            blueprints=self.blueprints,
-            goals=self.goals,
-            drift=self.drift,
-            routes=self.route_names,
-        )
-        self._store.save(self._path, record)
         # A slot that a change adds or removes keeps its stop and its origin until that is settled.
         batches = (
             batch for g in self.goals.values() if g.is_under_way for batch in (g.good, g.target)
@@ -163,6 +152,18 @@ class PlanInForce:
             *self.blueprints.values(),
         ]
         self._secrets.learn(blueprint.settings for blueprint in known)
+        record = InForce(
+            run=self._run,
+            boot_id=self._boot_id,
+            node=self._config.node,
+            inventory=self._gpus.inventory,
+            blueprints=self.blueprints,
+            goals=self.goals,
+            drift=self.drift,
+            secrets=tuple(self._secrets.values),
+            routes=self.route_names,
+        )
+        self._store.save(self._path, record)
         # Others may read the node's state, and the address of a model may hold a password.
         sources = {name: b.survey.facts.source or "" for name, b in self.blueprints.items()}
         harmless = [name for name, text in sources.items() if self._secrets.redact(text) == text]

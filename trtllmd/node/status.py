@@ -65,10 +65,11 @@ class NodeStatus:
 
     def drift(self, slot: str) -> str | None:
         why = self._plan.drift.get(slot)
-        if why is None and (flipped := self._links.flipped(slot)):
-            return (
-                f"{flipped}; `trtllmctl rollout {self._slots[slot].blueprint.set_name}` follows it"
-            )
+        link, file = self._links.found(slot)
+        if why is None and link:
+            return f"{link}; `trtllmctl rollout {self._slots[slot].blueprint.set_name}` follows it"
+        if why is None and file:
+            return f"{file}; `trtllmctl reload` applies that"
         return why and f"{_DRIFT}: {why}"
 
     def containment(self, slot: Slot | None = None) -> str:

@@ -25,6 +25,7 @@ class Survey(Record):
     mpi_major: int | None = None
     container: ContainerFacts | None = None
     links: dict[str, str] = {}  # paths in its command line that go through a link, and where to
+    files: dict[str, str] = {}  # A fingerprint of each file and folder that the server loads.
 
 
 class Blueprint(Record):

@@ -133,6 +133,7 @@ def _look_at(
         message = "its model looks half copied, so it runs on as it is. "
         message += f"When the copy is whole, reload again or run `trtllmctl restart {slot.name}`."
         kept = changed(survey, facts=running.survey.facts, complete=running.survey.complete)
+        kept = changed(kept, files=running.survey.files)
         return kept, [Problem(message, severity=Severity.WARNING)]
     return survey, problems
 

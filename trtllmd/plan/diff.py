@@ -8,6 +8,7 @@ from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.containers.facts import ContainerFacts
 from trtllmd.plan.blueprint import Blueprint, Survey
+from trtllmd.plan.files import changed_files
 
 ChangeKind = Literal["added", "removed", "restarted", "updated", "untouched"]
 
@@ -84,6 +85,11 @@ def _restart_keys(old: Blueprint, new: Blueprint, edited: tuple[str, ...]) -> tu
         causes.append("ports")
     if "cpus" in edited and before.cpus != after.cpus:
         causes.append("cpus")
+
+    # Files that can't be read whole are no reason to stop the server that has them loaded.
+    for path in changed_files(old.survey.files, new.survey.files) if new.survey.complete else ():
+        model_key = new.runtime().model_key if path in new.survey.facts.folders else None
+        causes.append(model_key or "args")
 
     # The rest shows in the launch itself, once all that restarts nothing is made equal.
     settings = changed(new.settings, stop_timeout=old.settings.stop_timeout)

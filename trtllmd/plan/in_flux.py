@@ -3,13 +3,14 @@
 import os
 import time
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 
 from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.models.facts import Model, ModelFacts
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.diff import compare
+from trtllmd.plan.files import changed_files, parts_of
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _MOST_FILES = 10_000
@@ -18,13 +19,18 @@ _MOST_FILES = 10_000
 def is_in_flux(running: Blueprint, settings: SlotSettings, survey: Survey) -> bool:
     """Only where the config and the model's link are the same, and the files alone differ."""
     before, after = running.survey.facts, survey.facts
-    if before == after or before.path != after.path or settings.gpus != running.settings.gpus:
+    rewritten = changed_files(running.survey.files, survey.files)
+    if before == after and not rewritten:
+        return False
+    if before.path != after.path or settings.gpus != running.settings.gpus:
         return False
     if compare(running, changed(running, settings=settings)).kind == "restarted":
         return False
     if compare(running, changed(running, survey=survey)).kind != "restarted":
         return False
-    return _has_less(before, after) or _is_being_written(after)
+    return _has_less(before, after) or _is_being_written(
+        [*(after.folders or [after.path or ""]), *rewritten]
+    )
 
 
 def _has_less(before: ModelFacts, after: ModelFacts) -> bool:
@@ -50,20 +56,23 @@ def _is_blank(model: Model) -> bool:
     return model.kind == "unreadable" or not model.backend
 
 
-def _is_being_written(facts: ModelFacts) -> bool:
-    folders = facts.folders or [facts.path or ""]
-    first_look = _files(folders)
+def _is_being_written(places: list[str]) -> bool:
+    first_look = _files(places)
     time.sleep(_SECONDS_BETWEEN_LOOKS)
-    return _files(folders) != first_look
+    return _files(places) != first_look
 
 
-def _files(folders: list[str]) -> dict[str, tuple[int, int]]:
-    paths = (
+def _files(places: list[str]) -> dict[str, tuple[int, int]]:
+    """A copy may be written under any name, and so every file counts but a log."""
+    places = [place for place in places if os.path.isabs(place)]
+    below = (
         os.path.join(parent, name)
-        for folder in filter(os.path.isabs, folders)
+        for folder in places
         for parent, _, names in os.walk(folder)
         for name in names
+        if not name.endswith(".log")
     )
+    paths = chain((file for place in places for file in parts_of(place)), below)
     found = {}
     for path in islice(paths, _MOST_FILES):
         with suppress(OSError):

@@ -1,9 +1,10 @@
-"""Where a slot's paths lead, and whether someone has flipped a link since."""
+"""Where a slot's paths lead, and whether a link or a file has changed since."""
 
 import os
 
 from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.files import changed_files, fingerprints
 from trtllmd.runtimes.assemble.container import through
 
 _MOST_LINKS = 32
@@ -36,9 +37,19 @@ def other_links(slot: SlotSettings) -> dict[str, str]:
     return dict([*found.items()][:_MOST_LINKS])
 
 
-def has_links(blueprint: Blueprint) -> bool:
-    facts = blueprint.survey.facts
-    return bool(blueprint.survey.links) or facts.resolved not in (None, facts.source)
+def reads_disk(blueprint: Blueprint) -> bool:
+    survey = blueprint.survey
+    return bool(survey.links or survey.files) or survey.facts.resolved not in (
+        None,
+        survey.facts.source,
+    )
+
+
+def changed_file(blueprint: Blueprint) -> str | None:
+    """Returns one sentence on the first. Blocks."""
+    now = fingerprints(blueprint.settings, blueprint.survey.facts)
+    paths = changed_files(blueprint.survey.files, now)
+    return f"{paths[0]} has changed since the server loaded it" if paths else None
 
 
 def flipped_link(blueprint: Blueprint) -> str | None:

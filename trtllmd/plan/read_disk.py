@@ -11,6 +11,7 @@ from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.host.executables import find_executable
 from trtllmd.models.facts import ModelFacts
 from trtllmd.plan.blueprint import Survey
+from trtllmd.plan.files import fingerprints
 from trtllmd.plan.links import other_links, resolve_model
 from trtllmd.plan.read_container import ContainerLook, excused
 from trtllmd.runtimes.assemble import mpirun
@@ -57,11 +58,12 @@ def take_survey(
     if last and (is_damaged or unread or _unreadable(facts) & _readable_llms(last, facts)):
         facts = changed(last, resolved=facts.resolved)
 
+    files = fingerprints(slot, facts)
     if slot.container:
         look = ContainerLook(slot, slot.container, environ, known.container if known else None)
         container, problems = look.take(facts, problems, follow_tag=follow_links)
         complete = not any(p.refuses and not p.key.startswith("container") for p in problems)
-        blind = changed(blind_survey(slot, node), links=other_links(slot))
+        blind = changed(blind_survey(slot, node), links=other_links(slot), files=files)
         return changed(blind, facts=facts, complete=complete, container=container), problems
 
     runtime = runtime_for(slot, facts)
@@ -71,6 +73,7 @@ def take_survey(
         executable=host.choose(runtime.executables),
         mpirun=node.mpirun,
         links=other_links(slot),
+        files=files,
     )
     problems += host.missing(runtime)
     if runtime.ranks and not slot.wrapper:  # a wrapper brings its own

@@ -91,7 +91,10 @@ class Launch:
         }
         given = blueprint.assignment
         assignment = changed(self.assignment, shared=given.shared, on_demand=given.on_demand)
-        survey = changed(blueprint.survey, links=self.record.blueprint.survey.links)
+        loaded = self.record.blueprint.survey
+        survey = changed(
+            blueprint.survey, links=loaded.links, files=blueprint.survey.files | loaded.files
+        )
         self._update(
             changed(
                 self.record,

@@ -160,6 +160,7 @@ class Version(Record):
     model_path: str | None  # where the model's link led
     image: ImageFacts | None
     links: dict[str, str] = {}  # where those in its arguments led
+    files: dict[str, str] = {}  # The fingerprints of what it loaded, without its key files.
     env_file_digest: str = ""
     plain_env_digest: str | None = None  # The same without its keys and tokens, if that is known.
 
@@ -224,4 +225,5 @@ class InForce(Stored):
     blueprints: dict[str, Blueprint] = {}
     goals: dict[str, Goal] = {}  # by replica set
     drift: dict[str, str] = {}
+    secrets: tuple[str, ...] = ()  # All that this run has met, since its logs may hold them.
     routes: dict[int, str] = {}  # HAProxy's name for each front, by its port

@@ -9,6 +9,7 @@ from trtllmd.common.redact import is_secret_name, secrets_in
 from trtllmd.config.masked import masked
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import IN_PLACE, edited_keys
+from trtllmd.plan.files import changed_files, without_keys
 from trtllmd.state.records import Version
 
 
@@ -26,6 +27,7 @@ def version_of(blueprint: Blueprint, secrets: Collection[str], salt: str) -> Ver
         model_path=survey.facts.resolved,
         image=survey.container.image if survey.container else None,
         links=survey.links,
+        files=without_keys(settings, survey.files),
         env_file_digest=_digest(values, salt),
         plain_env_digest=_digest(plain, salt),
     )
@@ -53,6 +55,7 @@ def _moved(old: Version, new: Version) -> list[str]:
     moved = {
         "model" if new.settings.model else "model_repository": old.model_path != new.model_path,
         "container.image": (old.image and old.image.id) != (new.image and new.image.id),
+        "its files": bool(changed_files(old.files, new.files)),
         "env_file": not has_same_env_file(old, new),
         "a link": any(new.links.get(path, to) != to for path, to in old.links.items()),
     }

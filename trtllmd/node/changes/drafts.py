@@ -88,7 +88,7 @@ class Drafts:
         refuse_any(problems)
         await self._links.look(named)
         restarts = {
-            n: "--force" if force else "a link" for n in named if force or self._links.flipped(n)
+            n: "--force" if force else "a link" for n in named if force or self._links.found(n)[0]
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
         batch = self._batch_of(draft)

@@ -10,6 +10,7 @@ from trtllmd.config.settings import NodeSettings
 from trtllmd.containers.facts import ContainerFacts, EngineFacts
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint, Survey
+from trtllmd.plan.files import changed_files
 from trtllmd.plan.read_container import engine_argv
 from trtllmd.plan.read_disk import blind_survey, take_survey
 from trtllmd.state.records import Version
@@ -58,6 +59,11 @@ def restored(
                     f"under version {version.number}, {path} led to {target}. The server is "
                     "given the link itself, so point it back, and run this again."
                 )
+        if paths := changed_files(version.files, survey.files):
+            raise Refused(
+                f"{paths[0]} has changed since version {version.number} ran, and files are not "
+                "stored. Put the old ones back, and run `trtllmctl reload`."
+            )
         earlier[old.name] = changed(old, settings=own, survey=survey)
         problems += found
     return earlier, list(dict.fromkeys(problems))

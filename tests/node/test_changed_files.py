@@ -1,0 +1,116 @@
+"""A version includes the files that its server loads."""
+
+import os
+
+import pytest
+
+from tests.support.memory_llm import LlmGroup, llm
+from trtllmd.node.errors import Refused
+from trtllmd.plan import in_flux
+
+LARGE = 2**21
+
+
+@pytest.fixture
+def files(sim, monkeypatch):
+    """A running vLLM, and a llama.cpp with a split model. Gives the folder of their files."""
+    monkeypatch.setattr(in_flux.time, "sleep", lambda _: None)
+    folder = sim.folder / "files"
+    (folder / "model").mkdir(parents=True)
+    for name in ("model/model.safetensors", "m-00001-of-00002.gguf", "m-00002-of-00002.gguf"):
+        (folder / name).write_bytes(b"GGUF".ljust(LARGE, b"1"))
+    texts = {"model/config.json": "{}", "options.yaml": "seed: 1", "keys": "sk-alice-111111"}
+    for name, text in (texts | {"model/server.log": "", "server.log": ""}).items():
+        (folder / name).write_text(text)
+    sim.backend.new_group = LlmGroup
+    log = f"--log-file={folder}/server.log"
+    vllm = llm("vllm", "--config", "files/options.yaml", model=folder / "model")
+    llama = llm(
+        "llama-cpp", "--api-key-file=files/keys", log, model=folder / "m-00001-of-00002.gguf"
+    )
+    sim.run({"vllm": vllm, "llama": llama})
+    sim.sleep(5)
+    return folder
+
+
+def drifted(sim):
+    sim.wait(sim.node.status.refresh())
+    return [name for name in sim.states() if sim.shown(name)["drift"]]
+
+
+def restarted(sim):
+    report = sim.reload()
+    assert report.error is None
+    return {one.slot: one.keys for one in report.proposal.changes if one.kind != "untouched"}
+
+
+def rewrite(path):
+    """The size stays the same."""
+    before = path.stat().st_mtime_ns
+    path.write_bytes(path.read_bytes()[:-1] + b"2")
+    os.utime(path, ns=(before + 10**9, before + 10**9))
+
+
+@pytest.mark.parametrize(
+    ("file", "slot", "key"),
+    [
+        ("model/model.safetensors", "vllm", "model"),
+        ("options.yaml", "vllm", "args"),
+        ("m-00002-of-00002.gguf", "llama", "model"),
+        ("keys", "llama", "args"),
+    ],
+)
+def test_a_replaced_file_is_drift_until_a_reload_applies_it(sim, files, file, slot, key):
+    rewrite(files / file)
+    sim.respawn()
+    assert (drifted(sim), restarted(sim)) == ([slot], {slot: (key,)})
+    assert (drifted(sim), restarted(sim), len(sim.groups(slot))) == ([], {}, 2)
+
+
+def test_a_log_or_the_same_text_again_changes_nothing(sim, files):
+    for name in (
+        "model/server.log",
+        "server.log",
+        "model/.model.safetensors.part",
+        "model/README.md",
+    ):
+        (files / name).write_text("more")
+    for name in ("model/config.json", "options.yaml", "keys"):
+        (files / name).write_text((files / name).read_text())
+    assert (drifted(sim), restarted(sim)) == ([], {})
+
+
+@pytest.mark.parametrize("file", ["model/model.safetensors", "m-00002-of-00002.gguf"])
+def test_a_file_that_is_being_copied_restarts_nothing_yet(sim, files, monkeypatch, file):
+    def copy_more(_):
+        with open(files / file, "ab") as weights:
+            weights.write(b"more")
+
+    copy_more(0)
+    with monkeypatch.context() as copying:
+        copying.setattr(in_flux.time, "sleep", copy_more)
+        assert restarted(sim) == {}
+    assert len(restarted(sim)) == 1
+
+
+def test_a_rollback_to_files_that_are_gone_is_refused(sim, files):
+    rewrite(files / "model/model.safetensors")
+    restarted(sim)
+    with pytest.raises(Refused, match="model has changed since version 1 ran"):
+        sim.rollback("vllm")
+
+
+def test_a_rotated_key_file_is_no_new_version(sim, files):
+    rewrite(files / "keys")
+    restarted(sim)
+    assert len(sim.node.versions.of("llama")) == 1
+
+
+def test_mended_files_let_in_a_version_that_was_held_out(sim, files):
+    bad = sim.slots | {"vllm": sim.slots["vllm"] | {"env": {"V": "2"}}}
+    sim.begin_reload(bad)
+    sim.until_state("vllm", "stopping")
+    sim.wait(sim.begin_abort("vllm"))
+    assert restarted(sim) == {}
+    rewrite(files / "options.yaml")
+    assert "env.V" in restarted(sim)["vllm"]

@@ -1,0 +1,98 @@
+"""Tells whether the files that a server loads have changed, without reading its weights."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from glob import escape, glob
+from itertools import islice
+
+from trtllmd.config.settings import SlotSettings
+from trtllmd.models.facts import ModelFacts
+from trtllmd.runtimes.assemble.container import through
+from trtllmd.runtimes.assemble.options import find
+
+# A model's folder may also hold logs, locks and notes, which no server loads.
+_LOADED = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
+_LOADED += (".json", ".pbtxt", ".py", ".jinja", ".model", ".tiktoken", ".yaml", ".yml")
+_FILE_FLAGS = {
+    "vllm": ("--config", "--chat-template", "--chat_template", "--tool-parser-plugin"),
+    "sglang": ("--config", "--chat-template"),
+    "trtllm-serve": ("--config", "--extra_llm_api_options", "--chat_template"),
+    "llama-cpp": ("--chat-template-file", "--grammar-file", "--lora", "--mmproj", "--model-draft"),
+}
+_KEY_FLAGS = (
+    "--api-key-file",
+    "--ssl-key-file",
+    "--ssl-cert-file",
+    "--ssl-keyfile",
+    "--ssl-certfile",
+)
+_FIRST_PART = re.compile(r"-00001(-of-[0-9]{5}\.gguf)$")
+_MOST_FILES, _LARGEST_READ = 2000, 2**20
+
+
+def fingerprints(slot: SlotSettings, facts: ModelFacts) -> dict[str, str]:
+    """Returns one for each folder of the model, and each file that a flag names. Blocks."""
+    flags = (*_FILE_FLAGS[slot.runtime], *_KEY_FLAGS) if slot.runtime in _FILE_FLAGS else ()
+    paths = [*facts.folders, *_named_by(slot, flags)]
+    return {path: found for path in paths if (found := _fingerprint(path))}
+
+
+def without_keys(slot: SlotSettings, files: Mapping[str, str]) -> dict[str, str]:
+    """A key that is rotated restarts its server, but makes no other version of it."""
+    keys = set(_named_by(slot, _KEY_FLAGS))
+    return {path: found for path, found in files.items() if path not in keys}
+
+
+def changed_files(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    """A path that only one of them has seen is no evidence of a change."""
+    return [path for path, found in new.items() if old.get(path, found) != found]
+
+
+def parts_of(path: str) -> list[str]:
+    """Returns the file, or all the parts of a split GGUF. For a folder there are none."""
+    return [] if os.path.isdir(path) else sorted(glob(_FIRST_PART.sub(r"-?????\1", escape(path))))
+
+
+def _named_by(slot: SlotSettings, flags: tuple[str, ...]) -> Iterator[str]:
+    for option in find(slot.args, *flags):
+        path = os.path.normpath(os.path.join(slot.workdir, option.value))
+        if on_host := (through(path, slot.container.mounts) if slot.container else path):
+            yield on_host
+
+
+def _fingerprint(path: str) -> str:
+    files = islice(_files_at(path), _MOST_FILES)
+    marks = [(os.path.relpath(file, path), mark) for file in files if (mark := _mark(file))]
+    # It may stand for a key, so it is too short to confirm a guess.
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:6] if marks else ""
+
+
+def _files_at(path: str) -> Iterator[str]:
+    yield from parts_of(path)
+    for parent, folders, names in os.walk(path):
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        loaded = (name for name in names if name.endswith(_LOADED) and not name.startswith("."))
+        yield from (os.path.join(parent, name) for name in sorted(loaded))
+
+
+def _mark(path: str) -> object:
+    """A small file counts by its content, so that writing the same again changes nothing."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return None
+        if status.st_size > _LARGEST_READ:
+            return status.st_size, status.st_mtime_ns
+        return _content(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+    except (OSError, ValueError):  # A flag's value may be a template itself, and no path.
+        return None
+
+
+@lru_cache(4096)
+def _content(path: str, _stamp: tuple[int, int, int]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.sha256(file.read()).hexdigest()

@@ -1,5 +1,6 @@
 """A version includes the files that its server loads."""
 
+import json
 import os
 
 import pytest
@@ -15,6 +16,7 @@ LARGE = 2**21
 def files(sim, monkeypatch):
     """A running vLLM, and a llama.cpp with a split model. Gives the folder of their files."""
     monkeypatch.setattr(in_flux.time, "sleep", lambda _: None)
+    monkeypatch.setattr(in_flux, "_QUIET_SECONDS", 0)
     folder = sim.folder / "files"
     (folder / "model").mkdir(parents=True)
     for name in ("model/model.safetensors", "m-00001-of-00002.gguf", "m-00002-of-00002.gguf"):
@@ -91,6 +93,18 @@ def test_a_file_that_is_being_copied_restarts_nothing_yet(sim, files, monkeypatc
         copying.setattr(in_flux.time, "sleep", copy_more)
         assert restarted(sim) == {}
     assert len(restarted(sim)) == 1
+
+
+def test_a_copy_that_has_stalled_restarts_nothing_until_it_is_whole(sim, files, monkeypatch):
+    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 100]}}).encode()
+    whole = len(header).to_bytes(8, "little") + header + bytes(100)
+    (files / "model/model.safetensors").write_bytes(whole[:-1])
+    assert restarted(sim) == {}
+    (files / "model/model.safetensors").write_bytes(whole)
+    with monkeypatch.context() as just_now:
+        just_now.setattr(in_flux, "_QUIET_SECONDS", 3600)
+        assert restarted(sim) == {}
+    assert restarted(sim) == {"vllm": ("model",)}
 
 
 def test_a_rollback_to_files_that_are_gone_is_refused(sim, files):

@@ -15,8 +15,9 @@ from trtllmd.runtimes.assemble.container import through
 from trtllmd.runtimes.assemble.options import find
 
 # A model's folder may also hold logs, locks and notes, which no server loads.
-_LOADED = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
-_LOADED += (".json", ".pbtxt", ".py", ".jinja", ".model", ".tiktoken", ".yaml", ".yml")
+_WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
+_TEXTS = (".json", ".pbtxt", ".py", ".jinja", ".model", ".tiktoken", ".yaml", ".yml")
+_LOADED = (*_WEIGHTS, *_TEXTS)
 _FILE_FLAGS = {
     "vllm": ("--config", "--chat-template", "--chat_template", "--tool-parser-plugin"),
     "sglang": ("--config", "--chat-template"),

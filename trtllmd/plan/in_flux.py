@@ -1,5 +1,6 @@
 """Whether a running slot's model has changed only because someone is still copying it."""
 
+import json
 import os
 import time
 from contextlib import suppress
@@ -13,6 +14,8 @@ from trtllmd.plan.diff import compare
 from trtllmd.plan.files import changed_files, parts_of
 
 _SECONDS_BETWEEN_LOOKS = 0.5
+_QUIET_SECONDS = 10.0
+_LARGEST_HEADER = 2**24
 _MOST_FILES = 10_000
 
 
@@ -28,6 +31,10 @@ def is_in_flux(running: Blueprint, settings: SlotSettings, survey: Survey) -> bo
         return False
     if compare(running, changed(running, survey=survey)).kind != "restarted":
         return False
+    # A copy can stall. If only fingerprints differ, nothing else shows that it is unfinished.
+    in_model = _files([path for path in rewritten if path in after.folders])
+    if before == after and any(map(_is_unfinished, in_model)):
+        return True
     return _has_less(before, after) or _is_being_written(
         [*(after.folders or [after.path or ""]), *rewritten]
     )
@@ -54,6 +61,23 @@ def _says_less(before: Model, after: Model | None) -> bool:
 
 def _is_blank(model: Model) -> bool:
     return model.kind == "unreadable" or not model.backend
+
+
+def _is_unfinished(path: str) -> bool:
+    """Whether it was written just now, or is shorter than its safetensors header says."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        status = os.stat(path)
+        if time.time() - status.st_ctime < _QUIET_SECONDS:
+            return True
+        if path.endswith(".safetensors"):
+            with open(path, "rb") as file:
+                length = int.from_bytes(file.read(8), "little")
+                header = json.loads(file.read(min(length, _LARGEST_HEADER)))
+            ends = (
+                one["data_offsets"][1] for name, one in header.items() if name != "__metadata__"
+            )
+            return bool(status.st_size < 8 + length + max(ends, default=0))
+    return False
 
 
 def _is_being_written(places: list[str]) -> bool:

@@ -56,6 +56,7 @@ class LoadedChaos(Chaos):
         faults = [self.kill_process] * 3 + [self.command] * 3 + [self.reload] * 3
         faults += [self.kill_daemon] * 2 + [self.kill_supervisor, self.remove_folder]
         faults += [self.pause, self.starve, self.lose_gpu, self.roll_back, self.upgrade]
+        faults += [self.abandon_a_hung_change]
         self.random.choice(faults)()
         self.rest()
 
@@ -89,6 +90,18 @@ class LoadedChaos(Chaos):
         self.victim()
         reply = self.node.api("POST", "/v1/rollback", {"name": self.last_victim})
         assert reply.status in (200, 409), reply
+
+    def abandon_a_hung_change(self):
+        """The file is mended afterwards, so that nothing stays held out."""
+        slots, gate = self.slots(), self.node.folder / "never-opened"
+        self.name("web")
+        slots["web"] = slots["web"] | {"command": [*slots["web"]["command"], f"--gate={gate}"]}
+        self.node.write(slots)
+        self.node.api("POST", "/v1/reload", {"wait": False})
+        self.rest()
+        reply = self.node.api("POST", "/v1/rollout", {"name": "web", "abort": True})
+        assert reply.status in (200, 409), reply
+        self.node.write(self.slots())
 
     def upgrade(self):
         pid = self.node.wait_daemon()["daemon"]["pid"]

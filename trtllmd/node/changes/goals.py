@@ -89,8 +89,8 @@ class Goals:
 
     def finish(self, names: Collection[str], setback: Setback | None) -> None:
         ended = {name: self._plan.goals[name] for name in names}
+        self._outcomes.finish(names, setback)
         for name, goal in ended.items():
-            self._outcomes.finish(name, setback)
             self._plan.set_goal(name, goals.untested(goal) if goal.stage == "forward" else None)
             is_removed = goal.stage == "forward" and not any(goal.target.values())
             for heir, taker in ended.items() if is_removed else ():

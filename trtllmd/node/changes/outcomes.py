@@ -1,6 +1,6 @@
 """What really happened in each change, for the commands that watch it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from trtllmd.common.errors import ConfigError, Problem
@@ -96,29 +96,24 @@ class Outcomes:
             outcome.end(error)
         self._slots.changed.fire()
 
-    def finish(self, name: str, setback: Setback | None) -> None:
-        outcome, goal = self._of(name), self._plan.goals[name]
-        for slot in filter(None, map(self._slots.get, goal.target)):
-            if goal.stage == "forward" and (
-                slot.wanted or slot.leaving or slot.name in goal.on_trial
-            ):
-                found = outcome.results.get(slot.name) or result(
-                    slot, slot.phase is not Phase.STUCK
-                )
-                outcome.note_result(replace(found, warning=self._warning(slot.name, outcome)))
+    def finish(self, sets: Collection[str], setback: Setback | None) -> None:
+        """Sets that are tied end together, and their commands get one sentence for all."""
+        before = {launch for name in sets for launch in self._of(name).launches.values()}
+        end = "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
+        end = f"The last good version {end}."
         if setback:
             left = "so any replica that works on the new one was left on it"
-            cause = goal.error or "it was given up"
-            outcome.end(f"{cause}. The old version fails too ({setback.reason}), {left}.")
-        elif goal.error:
-            before = set(outcome.launches.values())
-            end = (
-                "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
-            )
-            outcome.end(f"{goal.error}. The last good version {end}.", is_back=True)
-        else:
-            outcome.end(None)
-        del self._open[name]
+            end = f"The old version fails too ({setback.reason}), {left}."
+        for name in sets:
+            outcome, goal = self._open.pop(name), self._plan.goals[name]
+            for slot in filter(None, map(self._slots.get, goal.target)):
+                is_concerned = slot.wanted or slot.leaving or slot.name in goal.on_trial
+                if goal.stage == "forward" and is_concerned:
+                    found = result(slot, slot.phase is not Phase.STUCK)
+                    found = outcome.results.get(slot.name, found)
+                    outcome.note_result(replace(found, warning=self._warning(slot.name, outcome)))
+            cause = goal.error or (setback and f"the change of {name} was given up")
+            outcome.end(f"{cause}. {end}" if cause else None, is_back=bool(cause and not setback))
 
     def _of(self, name: str) -> Outcome:
         """An earlier daemon may have begun the change, so its outcome is made when first needed."""

@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.support.scenes import HANGS, PROBED
+from tests.support.scenes import HANGS, PROBED, timed
 from tests.support.simulation import slot
 from trtllmd.allocation.claims import Kind
 from trtllmd.common.errors import ConfigError
@@ -212,6 +212,19 @@ class Mischief:
         assert len(sim.groups("bystander")) == 1
         sim.wait(sim.node.flush())
         self.target = self.random.choice(["one", "web", *NAMES])
+        if self.random.random() < 0.6:
+            self.check_beside_a_hung_change()
+
+    def check_beside_a_hung_change(self):
+        """The change that hangs goes on into the next faults."""
+        hung, other = self.random.sample(ALWAYS_ON, 2)
+        for name in (hung, other):
+            self.versions[name] += 1
+        self.flaws[hung] = HANGS
+        self.in_background(self.sim.begin_reload(self.slots(), hung), [hung])
+        self.sim.sleep(2)
+        report, seconds = timed(self.sim, self.sim.begin_reload(only=other))
+        assert (other, report.error, seconds < COMMAND_LIMIT) == (other, None, True)
 
 
 @pytest.mark.slow

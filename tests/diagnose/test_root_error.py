@@ -129,6 +129,82 @@ def test_the_root_is_told_from_what_surrounds_it(log, cause):
     assert diagnose(log).cause == cause
 
 
+@pytest.mark.parametrize(
+    "bar",
+    [
+        "\rCapturing:  88%|####  | 45/51 [00:04<00:00,  9.30it/s]",
+        "Loading shards:   0% Completed | 0/15 [00:00<?, ?it/s]",
+        "\rmodel.bin: 1%|  | 9M/5G [1:00:04<2:10:00, 1.2MB/s]\r3it [00:09,  3.1s/it, loss=[1]",
+        "..........................",
+    ],
+)
+def test_an_error_glued_to_a_progress_bar_is_found_and_quoted_without_it(bar):
+    found = diagnose(f"{ROUTINE}{bar}CUDA error: out of luck\n")
+    assert (found.cause, found.evidence) == ("CUDA error: out of luck", ["CUDA error: out of luck"])
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "warning: 30\t../sysdeps/unix/sysv/linux/wait4.c: No such file or directory\n",
+        "30\t../sysdeps/unix/sysv/linux/wait4.c: No such file or directory.\n",
+        "Could not attach to process.  If your uid matches the uid of the target\n"
+        "ptrace: Operation not permitted.\nNo stack.\nThe program is not being run.\n",
+    ],
+)
+def test_a_debugger_neither_is_the_cause_nor_hides_it(complaint):
+    threads = "[New LWP 7]\n" * 60
+    log = f"0.01.000.000 E the buffer is too small\n{threads}{complaint}Aborted (core dumped)\n"
+    assert diagnose(log, 134).cause == "the buffer is too small"
+    assert diagnose(f"last words\n{threads}{complaint}", -6).evidence == ["last words"]
+
+
+NINJA = f"{TRACEBACK}RuntimeError: Ninja build failed. Ninja output:\nninja: Entering directory\n"
+GCC = f"{TRACEBACK}CalledProcessError: Command '['gcc']' returned non-zero exit status 1.\n"
+
+
+@pytest.mark.parametrize(
+    ("said", "name"),
+    [
+        ("main.c:5:10: fatal error: Python.h: No such file or directory", "build-tools"),
+        ("nvcc fatal : Unsupported gpu architecture 'compute_120a'", "build-tools"),
+        ("/usr/bin/ld: cannot find -lcuda: No such file or directory", "build-tools"),
+        ("/bin/sh: 1: /usr/local/cuda/bin/nvcc: not found", "build-tools"),
+        ('k.cu(12): error: identifier "x" is undefined', "unknown"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "unknown"),
+    ],
+)
+def test_the_compilers_error_is_shown_and_not_the_build_tools(said, name):
+    for log in (f"{NINJA}k.cu(3): warning: unused\n{said}\n", f"{said}\n{GCC}"):
+        found = diagnose(log)
+        assert (found.id, found.cause.removeprefix("a build failed: ")) == (name, said)
+        assert not found.is_vague
+
+
+DEAD = "[2026-01-02 03:04:05] Rank 0 scheduler is dead. Please check if there are relevant logs.\n"
+WORKER = "ERROR 01-02 03:04:05 [x.py:1] Worker proc VllmWorker-1 died unexpectedly"
+CORE = f"{TRACEBACK}RuntimeError: Engine core initialization failed. See root cause above. "
+
+
+@pytest.mark.parametrize(
+    ("log", "code", "ending"),
+    [
+        (f"{DEAD}[2026-01-02 03:04:05] Exit code: -9\n{TRACEBACK}EOFError\n", 1, "SIGKILL"),
+        (f"{DEAD}[2026-01-02 03:04:05] Exit code: -11\n", -9, "SIGSEGV"),
+        (f"{DEAD}[2026-01-02 03:04:05] Exit code: 3\n{TRACEBACK}EOFError\n", 1, "status 3"),
+        (f"{WORKER} (exit code: -7), shutting down executor.\n", 0, "SIGBUS"),
+        (f"child 6 exited with code -15\nchild 7 exited with code 137\n{WORKER}\n", 0, "SIGKILL"),
+        (f"{CORE}Failed core proc(s): {{'EngineCore': -9}}\n", 1, "SIGKILL"),
+    ],
+)
+def test_a_death_is_shown_with_the_signal_or_status_near_it(log, code, ending):
+    assert diagnose(log, code).cause.endswith(f" ({ending})")
+
+
+def test_an_error_that_says_why_needs_no_status():
+    assert diagnose(f"{TRACEBACK}{REAL}\n{DEAD}Exit code: -9\n").cause == REAL
+
+
 def test_interleaved_ranks_keep_their_own_lines():
     first = prefixed("[1,0]<stderr>:", f"{TRACEBACK}BrokenPipeError: [Errno 32] Broken pipe")
     second = prefixed("[1,1]<stderr>:", f"{TRACEBACK}Oops: of rank one")

@@ -37,6 +37,17 @@ NVLS = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 "
         (f"{NVLS}: CUDA error 999 'unknown error'.", "nvls-failed", "yes"),
         ("Failed to initialize NVML: Driver/library version mismatch", "driver-mismatch", "never"),
         ("CUDA error: uncorrectable ECC error encountered", "gpu-ecc", "once"),
+        ("Loaded weights leave no GPU memory for the KV cache under", "gpu-memory", "if-holder"),
+        ("CUDA Error: out of memory at cumem_allocator.cpp:62", "gpu-memory", "if-holder"),
+        ("To serve at least one request with the model's max", "context-too-long", "if-holder"),
+        ("AssertionError: Error in memory profiling. Initial free", "memory-profiling", "yes"),
+        ("World size (2) is larger than the number of available GPUs", "device-ordinal", "never"),
+        ("--enable-dp-attention was removed in SGLang 1.0; use", "bad-argument", "never"),
+        ("The NVIDIA driver on your system is too old (found", "driver-too-old", "never"),
+        ("Error 803: system has unsupported display driver / cuda", "driver-too-old", "never"),
+        ("CUDA error: device kernel image is invalid", "invalid-kernel-image", "once"),
+        ("PermissionError: [Errno 13] Permission denied: '/m'", "permission-denied", "never"),
+        ("Permission denied: '/lib/flashinfer_cubin/cubins'", "kernel-package-denied", "never"),
     ],
 )
 def test_known_causes_have_a_verdict(text, name, retry):

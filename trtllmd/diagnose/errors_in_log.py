@@ -26,6 +26,7 @@ class Error:
     weight: Weight
     ends_a_load: bool = False  # however much is logged after it
     chained: list[Entry] = field(default_factory=list)  # the other exceptions of its chain
+    ending: str = ""  # This is the signal or status of the process whose death it reports.
 
 
 _TRACEBACK = "Traceback (most recent call last)"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from trtllmd.common.text import printable, shorten
 from trtllmd.diagnose.mpirun_report import without_boxes
+from trtllmd.diagnose.noise import without_bars, without_debugger
 from trtllmd.diagnose.signatures import Signatures
 from trtllmd.logs.lines import Line
 
@@ -19,7 +20,7 @@ _ALARMING = ("error", "exception", "fatal", "assert", "fail", "abort", "fault", 
 
 def telling_lines(signatures: Signatures, lines: Sequence[Line]) -> list[Line]:
     """The first and last errors, then the last words, in the order of the log."""
-    known = signatures.classify(without_boxes(lines))
+    known = signatures.classify(without_debugger(without_boxes(lines)))
     kept = [line for signature, line in known if signature is None and line.text.strip()]
     # Ranks tend to repeat each other.
     latest = {line.text: at for at, line in enumerate(kept)}
@@ -35,7 +36,7 @@ def telling_lines(signatures: Signatures, lines: Sequence[Line]) -> list[Line]:
 
 def quote(signatures: Signatures, line: Line) -> str:
     """A line of bounded length that keeps the part that a signature matched."""
-    text = printable(line.text.rstrip())
+    text = printable(without_bars(line.text))
     if len(text) > _LONGEST and (at := signatures.offset_in(text)) > _LONGEST // 2:
         text = "..." + text[at - _LONGEST // 4 :]
     return shorten(str(Line(line.rank, text)), _LONGEST)

@@ -10,10 +10,12 @@ from trtllmd.diagnose.errors_in_log import Error, Weight
 from trtllmd.diagnose.evidence import quote, telling_lines
 from trtllmd.diagnose.excerpt import Excerpt
 from trtllmd.diagnose.mpirun_report import Report, abort_report, final_report, without_boxes
+from trtllmd.diagnose.noise import without_debugger
 from trtllmd.diagnose.prefixes import entry_of
+from trtllmd.diagnose.reasons import is_vague
 from trtllmd.diagnose.root_error import Root, find_root
 from trtllmd.diagnose.signatures import ERROR, RetryRule, Signature, Signatures
-from trtllmd.diagnose.wording import unwrapped
+from trtllmd.diagnose.wording import signal_name, unwrapped
 from trtllmd.logs.lines import Line
 
 Redact = Callable[[str], str]
@@ -36,6 +38,7 @@ class Cause:
     advice: str
     retry: RetryRule
     error: str = ""  # the server's own words for it, if it had any
+    is_vague: bool = False  # It says only that something failed or died.
 
     @property
     def is_known(self) -> bool:
@@ -62,7 +65,7 @@ def find_cause(
         culprit = abort.rank
     lines = [
         line
-        for line in without_boxes(log.ending)
+        for line in without_debugger(without_boxes(log.ending))
         if culprit is None or line.rank in (None, culprit)
     ]
     number = report.signal if report and report is not abort else _signal_of(returncode)
@@ -136,7 +139,10 @@ def _of_root(signatures: Signatures, root: Root, has_rival: bool) -> Cause | Non
         signature = signatures.by_id["crashed"]
     lines = [entry.line for entry in (*error.chained[-2:], *error.entries)]
     evidence = _quoted(signatures, lines, str)
-    return _cause(signature, error.message, error.entries[0].line.rank, evidence)
+    cause = _cause(signature, error.message, error.entries[0].line.rank, evidence)
+    if error.ending and error.ending not in cause.cause:
+        return replace(cause, cause=f"{cause.cause} ({error.ending})")
+    return cause
 
 
 def _signature_of(signatures: Signatures, error: Error) -> Signature | None:
@@ -148,11 +154,15 @@ def _signature_of(signatures: Signatures, error: Error) -> Signature | None:
 def _cause(signature: Signature | None, error: str, rank: int | None, evidence: list[str]) -> Cause:
     error = shorten(printable(error), _LONGEST_ERROR)
     if signature is None:
-        return Cause("unknown", _brief(error), rank, evidence, _ERROR_ADVICE, "yes", error)
+        advice = _ERROR_ADVICE
+        return Cause(
+            "unknown", _brief(error), rank, evidence, advice, "yes", error, is_vague(error)
+        )
     cause = (
         _brief(signature.cause.replace(ERROR, error)) if signature.quotes_error else signature.cause
     )
-    return Cause(signature.id, cause, rank, evidence, signature.advice, signature.retry, error)
+    advice, retry = signature.advice, signature.retry
+    return Cause(signature.id, cause, rank, evidence, advice, retry, error, signature.symptom)
 
 
 def _brief(text: str) -> str:
@@ -217,9 +227,9 @@ def _from_exit(signatures: Signatures, report: Report | None, returncode: int | 
         code = report.exit_code if report else returncode
         what = "failed" if code is None else f"exited with status {code}"
         sentence = f"{who} {what}, and the log shows no known cause"
-        return Cause("unknown", sentence, rank, [], _UNKNOWN_ADVICE, "yes")
+        return Cause("unknown", sentence, rank, [], _UNKNOWN_ADVICE, "yes", is_vague=True)
     signature = signatures.by_id[known]
-    sentence = signature.cause.replace("a rank", who).replace("a signal", _signal_name(number or 0))
+    sentence = signature.cause.replace("a rank", who).replace("a signal", signal_name(number or 0))
     if not report and returncode and returncode > 0:
         sentence += f", going by its exit status {returncode}"
     return Cause(signature.id, sentence, rank, [], signature.advice, signature.retry)
@@ -230,10 +240,3 @@ def _signal_of(returncode: int | None) -> int | None:
     if returncode is not None and returncode < 0:
         return -returncode
     return returncode - 128 if returncode and 128 < returncode <= 128 + signal.SIGSYS else None
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

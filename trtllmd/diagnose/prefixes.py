@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
+from trtllmd.diagnose.noise import without_bars
 from trtllmd.logs.lines import Line
 
 Level = Literal["info", "warning", "error"]
@@ -55,8 +56,7 @@ class Entry(NamedTuple):
 
 
 def entry_of(line: Line) -> Entry:
-    # A progress bar leaves its own text before a carriage return.
-    text = _ESCAPE.sub("", line.text.rstrip().rpartition("\r")[2][:LONGEST])
+    text = _ESCAPE.sub("", without_bars(line.text)[:LONGEST])
     source, level = f"{line.rank}", None
     if structured := _structured(text):
         return Entry(line, source, *structured)

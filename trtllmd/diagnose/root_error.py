@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from trtllmd.diagnose.errors_in_log import Error, Weight, errors_in
 from trtllmd.diagnose.prefixes import Entry
+from trtllmd.diagnose.reasons import with_reason
 from trtllmd.diagnose.signatures import Signature
 
 _SUCCESS = re.compile(r'HTTP/1\.[01]" 200|startup complete|Started \w+Service|[Ll]istening on')
@@ -44,7 +45,11 @@ def find_root(entries: Sequence[Entry], known: Sequence[Signature | None]) -> Ro
         logged = [error for error in logged if 0 < signals[0].at - error.at <= _NEAR]
     hints = [error for error in _last_burst(hints) if len(entries) - error.at <= _NEAR]
     signals.sort(key=lambda error: error.message.endswith(" received."))  # that says only a number
-    root = next(iter(fatal or _last_burst(logged) or signals or hints), None)
+    root = next(iter(fatal or _last_burst(logged) or signals), None)
+    # With no error of its own, the log may still say how a process ended.
+    to_explain = [root] if root else _last_burst(echoes)[:_NEAR]
+    explained = filter(None, (with_reason(error, entries) for error in to_explain))
+    root = next(explained, root) or next(iter(hints), None)
     return Root(root, range(min(root.at, final[0].at), len(entries))) if root else None
 
 

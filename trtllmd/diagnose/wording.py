@@ -1,6 +1,7 @@
 """What an error's own words say about it, and those words without their wrapping."""
 
 import re
+import signal
 
 # It follows from an error elsewhere: a parent's report, or a peer that has lost its partner.
 _ECHO = re.compile(
@@ -8,6 +9,7 @@ _ECHO = re.compile(
     r"|(?:engine|executor|worker|core|process|scheduler|shard|server|handler|subprocess|startup"
     r"|model|context)\w*(?: proc\w*)?(?: \S+)? (?:initialization |has |was )?"
     r"(?:failed|returned error|is dead|died during \w+|crashed)(?: to \w+)?[\s.!:]*(?:exiting\.?)?$"
+    r"|scheduler is dead|(?:died during \w+|crashed) (?:\(|with )exit code"
     r"|encountered a fatal error|hit an exception|^\w*Engine\w*Dead\w*Error|ChildFailedError"
     r"|failed to (?:load|create|initialize) (?:all )?(?:the )?(?:models?|context|llama_context)"
     r"(?: with model)?[,:]?(?: '[^']*')?\W*$|failed to load '[^']*'$|exiting due to"
@@ -37,7 +39,7 @@ _TRAILER = re.compile(
     r"\\n\\nAt:|\\n\d+ +0x|\\nException raised from|\\nTraceback| \[type=\w+, input_value="
     r"|(?:\\n| )(?:CUDA kernel errors might be|Search for `cuda)"
 )
-_SOURCE_PATH = re.compile(r"(?<=[ (])[\w./-]*/(?=[\w-]+\.(?:cpp|cc|cu|cuh|h|hpp|c):\d)")
+_SOURCE_PATH = re.compile(r"(?<![^ (])[\w./-]*/(?=[\w-]+\.(?:cpp|cc|cu|cuh|h|hpp|c)[:(]\d)")
 _MODULE_PATH = re.compile(r"^(?:[a-z_]\w*\.)+(?=[A-Z_]\w*(?::|$))")
 
 
@@ -56,3 +58,10 @@ def unwrapped(message: str) -> str:
         text = found[1] or f"{found[2]}: {found[3]}"
     text = _TRAILER.split(text, 1)[0].replace("\\n", " ").replace("[TensorRT-LLM][ERROR] ", "")
     return " ".join(_MODULE_PATH.sub("", _SOURCE_PATH.sub("", text)).split())
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -18,12 +18,13 @@ from trtllmd.diagnose.excerpt import Excerpt, LastWords, LogExcerpt
 from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.log_cause import Cause, find_cause, says_it_died
 from trtllmd.diagnose.signatures import RetryRule
+from trtllmd.diagnose.wording import signal_name
 from trtllmd.groups.base import Backend
 from trtllmd.logs.lines import Line
 from trtllmd.logs.reader import Position, before, end_of
 from trtllmd.logs.tail import tail
 from trtllmd.logs.writer import NOTE, log_parts
-from trtllmd.slot.launch import Launch
+from trtllmd.slot.launch import DeadWorker, Launch
 from trtllmd.state.internal_errors import InternalErrors
 from trtllmd.state.live_config import LiveConfig
 
@@ -120,8 +121,8 @@ class Postmortem:
             is_zero and launch.spec.may_finish and not says_it_died(self._config.signatures, log)
         )
         is_silent = failure.id == "unknown" and not failure.error
-        if is_zero and (worker := _crashed_worker(launch)):
-            failure, clean = worker if is_silent else failure, False
+        if is_zero and _dead_worker(launch):
+            clean = False
         elif is_zero and _has_detached(launch):
             program = launch.record.blueprint.settings.command or launch.spec.argv
             script = next((word for word in program if word.endswith((".py", ".sh"))), program[0])
@@ -164,9 +165,12 @@ class Postmortem:
         )
         logged = _as_failure(found)
         if ours is None:
-            return Diagnosis(logged, found.retry)
-        if ours.id in failures.UNANSWERED and (worker := _crashed_worker(launch)):
-            ours = changed(worker, evidence=(*worker.evidence, ours.cause, *ours.evidence))
+            return Diagnosis(
+                _with_dead_worker(launch, logged) if found.is_vague else logged, found.retry
+            )
+        if ours.id in failures.UNANSWERED and (worker := _dead_worker(launch)):
+            seen = failures.worker_died(worker.name, worker.pid, worker.signal, hung=True)
+            ours = changed(seen, evidence=(*seen.evidence, ours.cause, *ours.evidence))
         if not found.is_known:
             return Diagnosis(ours, "yes")
         # A timeout or a missing rank is only a symptom, so a cause in the log comes first. But a
@@ -209,16 +213,34 @@ async def _tail(launch: Launch, count: int) -> list[Line]:
     return []
 
 
-def _crashed_worker(launch: Launch) -> Failure | None:
+def _with_dead_worker(launch: Launch, vague: Failure) -> Failure:
+    """Adds a worker's death that the daemon saw to a failure whose log does not say why."""
+    code = launch.group.status().returncode
+    if (worker := _dead_worker(launch)) is None:
+        return vague
+    if code and worker.signal == signal.SIGKILL and worker.time > ended_at(launch):
+        return vague  # The workers that a server leaves behind are killed by its shim.
+    seen = failures.worker_died(worker.name, worker.pid, worker.signal, hung=False)
+    died = f"a worker died of {signal_name(worker.signal)}"
+    then = f"reported: {shorten(vague.error, 200)}" if vague.error else f"exited with status {code}"
+    return changed(
+        vague,
+        id=seen.id if vague.id == "unknown" else vague.id,
+        cause=f"{died}, and the server then {then}",
+        advice=seen.advice,
+        evidence=(*seen.evidence, *vague.evidence),
+    )
+
+
+def _dead_worker(launch: Launch) -> DeadWorker | None:
     """After its engine has died vLLM exits with 0, and SGLang may just stop answering."""
-    hung = launch.record.condemned is not None
-    window = _WORKER_TO_HANG if hung else _WORKER_TO_EXIT
+    window = _WORKER_TO_HANG if launch.record.condemned else _WORKER_TO_EXIT
     # A job may kill its own workers when it is done; a server is never done.
     is_server = launch.spec.probes.ready_path is not None
     for worker in launch.dead_workers:
         fatal = worker.signal in _CRASHES or (is_server and worker.signal == signal.SIGKILL)
         if fatal and ended_at(launch) - worker.time < window:
-            return failures.worker_died(worker.name, worker.pid, worker.signal, hung=hung)
+            return worker
     return None
 
 

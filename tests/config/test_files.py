@@ -13,11 +13,18 @@ INCLUDE = 'node.include = ["conf.d/*.toml"]\n'
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_files_as_editors_save_them_load(load, encoding, newline):
     config = load(TEXT.replace("\n", newline).encode(encoding))
     assert config.slots["a"].model_repository == "/modèles"
     assert config.line_of("a", "model_repository") == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", [TEXT, "[slots.a] # \u20ac"])
+def test_any_other_encoding_is_refused(errors, text, encoding):
+    [error] = errors(text.encode(encoding))
+    assert error.startswith("trtllmd.toml:1: ") and error.endswith("Save it as UTF-8.")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
-"""Reads a text file as editors save it, without hanging on what is not a file."""
+"""Reads a text file in UTF-8, without hanging on what is not a file."""
 
-import codecs
+import io
 import os
 import stat
 
@@ -40,26 +40,12 @@ def read_text(path: str, *, pipes: bool = False) -> str:
 def decode(data: bytes, path: str) -> str:
     if len(data) > MAX_BYTES:
         raise refusal(path, f"is larger than {format_size(MAX_BYTES)}, which is the limit.")
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        message = "is not UTF-8: it may be Latin-1 or Windows-1252. Save it as UTF-8."
-        raise refusal(path, message, line) from None
-    # Files that were joined with cat have a mark at the start of each part.
-    text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+        raise refusal(path, "is not UTF-8. Save it as UTF-8.", line) from None
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise refusal(path, "holds a NUL byte, so it is not text. Save it as UTF-8.", line)
-    return text.lstrip("\ufeff")
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = "".join("x" if byte else "0" for byte in data[:4])
-    unmarked = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}
-    return unmarked.get(zeros, "utf-8")
+    return text

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.examples import examples
+from trtllmd.common.errors import ConfigError
 from trtllmd.importer.translate import translate
 
 STARTS = [
@@ -10,6 +11,7 @@ STARTS = [
     *("vllm serve m", "llama-server -m a.gguf", "sglang serve", "trtllm-serve", "tritonserver"),
     *("docker run", "docker run --gpus 2 vllm/vllm-openai", "mpirun -n 2", "sh -c", "eval"),
     *("FROM a\nCMD", "[Service]\nExecStart=", "services:\n a:\n  image: a\n  command:"),
+    "models:\n a:\n  cmd: llama-server",
 ]
 PIECES = [
     *STARTS,
@@ -27,7 +29,11 @@ PIECES = [
     st.lists(st.tuples(st.sampled_from(PIECES), st.sampled_from(["", " ", " "]))),
 )
 def test_any_text_gives_a_config_that_is_refused_only_for_its_blanks(read, start, pieces):
-    notes = read(f"{start} " + "".join(piece + gap for piece, gap in pieces)).notes
+    try:
+        notes = read(f"{start} " + "".join(piece + gap for piece, gap in pieces)).notes
+    except ConfigError as error:
+        notes = str(error)
+        assert "which import can't read" in notes
     assert "\x1b" not in notes and "\0" not in notes
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from trtllmd.common.errors import ConfigError
 from trtllmd.importer.translate import translate
 
 DATA = Path(__file__).parents[1] / "data/imports"
@@ -88,13 +89,74 @@ def test_an_entry_point_clears_the_command_of_an_earlier_stage(read):
     ("text", "says"),
     [
         ("services:\n  a:\n    image: [x\n", "in:4: note: this is not valid YAML"),
-        ("apiVersion: v1\nkind: Pod\n", "this is a Kubernetes manifest"),
         ("services:\n  a:\n    command: x 'y\n", "in:3: note: a quote is never closed"),
         ('FROM a\nCMD ["/start.sh"]', "`start.sh` is another script, and is not read"),
     ],
 )
 def test_a_file_that_gives_no_slot_says_why(read, text, says):
     assert says in read(text).notes
+
+
+SERVE = "vllm serve org/m"
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (f"[Unit]\n[Container]\nImage=a\nExec={SERVE}", "a Quadlet file"),
+        (f"kind: Pod\napiVersion: v1\ncommand: {SERVE}", "a Kubernetes manifest"),
+        (f"{{{{- if .Values.on }}}}\napiVersion: v1\nargs: {SERVE}", "a Kubernetes manifest"),
+        (f"- hosts: all\n  tasks:\n    - shell: {SERVE}", "a YAML file"),
+        (f"# a task\nname: chat\nrun: |\n  {SERVE}", "a YAML file"),
+        (f'{{\n "apps": [{{"script": "{SERVE}"}}]}}', "a JSON file"),
+        (f"[program:chat]\ncommand={SERVE}", "a supervisord config"),
+        ('[slots.a]\nmodel = "m"', "a trtllmd config"),
+        (f'app = "a"\n[processes]\nweb = "{SERVE}"', "a TOML or INI file"),
+        (f"MODEL := m\nserve:\n\t{SERVE}", "a Makefile"),
+        (f"import os\nos.system('{SERVE}')", "a Python program"),
+        (f"from os import system\nsystem('{SERVE}')", "a Python program"),
+        (f"#!/usr/bin/env python3\nrun('{SERVE}')", "a script for python"),
+        ("FROM ./m.gguf\nPARAMETER temperature 1", "an Ollama Modelfile"),
+        (f'job "chat" {{\n command = "{SERVE}"\n}}', "a Nomad or Terraform file"),
+        (f"<?xml?>\n<string>{SERVE}</string>", "an XML or HTML file"),
+        (f'{{ pkgs, ... }}:\n{{ script = "{SERVE}"; }}', "a Nix expression"),
+        (f"@echo off\n{SERVE}", "a Windows batch file"),
+        (f'$env:A = "1"\n{SERVE}', "a PowerShell script"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_another_format_is_named_and_not_read_as_a_script(text, name):
+    with pytest.raises(ConfigError, match=f"^in: looks like {name}"):
+        translate(text, "in")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"nano a.service\n\n[Unit]\n[Service]\nExecStart={SERVE}",
+        f"cat Dockerfile\nFROM vllm/vllm-openai\nENTRYPOINT {SERVE}",
+        f"cat >a <<EOF\n[Service]\nExecStart=vllm serve other\nEOF\n{SERVE}",
+        f"#!/bin/sh\necho '\nservices:\n[Container]\n'\n{SERVE}",
+        f'[ "$A" = "b" ] && exit\n{SERVE}',
+        '{\n"vllm" serve org/m\n}',
+        f"  [Service]\n  ExecStart={SERVE}",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_stray_line_or_a_quoted_file_does_not_change_the_format(read, text):
+    assert read(text).slot["model"] == "org/m"
+
+
+def test_a_command_that_could_not_have_run_is_corrected_and_is_not_complete(read):
+    service = "services: {a: {image: vllm/vllm-openai, ports: ['81:82'], command: [%s]}}"
+    for command, says in {
+        "vllm, serve, org/m, --port, '82'": "repeats the image's entry point, `vllm serve`",
+        "org/m, --port 82": "--port and its value are one word",
+    }.items():
+        result = read(service % command)
+        assert (result.slot["model"], result.slot["ports"]) == ("org/m", {"http": 81})
+        assert "args" not in result.slot and says in result.notes
+        assert not translate(service % command, "in").complete
 
 
 def test_the_manuals_example_is_what_import_prints():

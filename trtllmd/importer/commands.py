@@ -13,6 +13,9 @@ from trtllmd.importer.shell.script import Script
 _SHELLS = {"sh", "bash", "dash", "zsh", "ash", "ksh", "su"}
 _ENGINES = {"docker", "podman", "nvidia-docker", "nerdctl"}
 _MPIRUNS = {"mpirun", "mpiexec"}
+# These describe the slot, and not the engine's client.
+_OUTER_KEYS = ("autostart", "front.port", "on_demand.idle")
+_JOINED = re.compile(r"(--?[A-Za-z][\w.-]{0,60}) +(\S.*)", re.DOTALL)
 _MENTIONERS = {"echo", "printf", "pkill", "pgrep", "grep", "killall", "which", "git", "cp", "sed"}
 
 
@@ -60,7 +63,13 @@ class CommandReader:
         keys = {"env_file": marks.within(site.folder, files[0])} if files else {}
         options = tuple((flag, _from(site.folder, flag, value)) for flag, value in box.options)
         box = replace(box, options=options, has_own_entry=box.has_own_entry or entry is not None)
-        if entry is None and not (entry := programs.entry_point(image)):
+        if entry is None and programs.entry_point(image):
+            entry = programs.entry_point(image)
+            if words and (again := programs.server_at(words, 0)):
+                message = f"the command repeats the image's entry point, `{' '.join(entry)}`, so "
+                message += "it could not have started. The slot runs the server once."
+                words, site = words[again.length :], site.noting(message, Reason.CORRECTED)
+        elif entry is None:
             if "llama.cpp:full" in image and words[:1] in (["--server"], ["-s"]):
                 # This image's entry point is a script that takes the name of a tool.
                 entry, words, box = (
@@ -77,7 +86,7 @@ class CommandReader:
             folder=box.last("--workdir") or marks.IMAGE_FOLDER,
             container=box,
             unexported={},
-            keys={key: value for key, value in site.keys.items() if key == "autostart"} | keys,
+            keys={key: value for key, value in site.keys.items() if key in _OUTER_KEYS} | keys,
             background=site.background or box.last("--detach") is not None,
             notes={
                 note: why
@@ -127,6 +136,7 @@ class CommandReader:
         return True
 
     def _add(self, launch: Launch) -> None:
+        launch = _with_flags_apart(launch)
         # NVIDIA's launcher returns at once, and leaves Triton running.
         background = launch.site.background or launch.server == "launcher"
         self.findings.add(replace(launch, site=replace(launch.site, background=background)))
@@ -180,6 +190,16 @@ class CommandReader:
         workers = tuple(launch.arguments for launch in launches[1:])
         self._add(replace(launches[0], ranks=ranks, workers=workers))
         return True
+
+
+def _with_flags_apart(launch: Launch) -> Launch:
+    arguments, site = list[str](), launch.site
+    for word in launch.arguments:
+        if found := _JOINED.fullmatch(word):
+            message = f"{found[1]} and its value are one word, which a server refuses. "
+            site = site.noting(f"{message}They are now two.", Reason.CORRECTED)
+        arguments += found.groups() if found else [word]
+    return replace(launch, arguments=arguments, site=site)
 
 
 def _takes_script(word: str) -> bool:

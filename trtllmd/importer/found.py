@@ -32,6 +32,7 @@ class Reason(Enum):
 
     UNTRANSLATED_PREFIX = auto()
     UNEXPORTED_VARIABLE = auto()
+    CORRECTED = auto()  # The launch could not have worked as it was written.
     OTHER = auto()
 
 
@@ -92,10 +93,16 @@ class Findings:
     launches: list[Launch] = field(default_factory=list)
     notes: list[tuple[int, str]] = field(default_factory=list)
     secrets: set[str] = field(default_factory=set)
+    is_whole: bool = True
     _steps: int = 0
 
     def note(self, line: int, message: str) -> None:
         self.notes.append((line, message))
+
+    def leave_out(self, line: int, message: str) -> None:
+        """Notes a part of the file that the result lacks."""
+        self.note(line, message)
+        self.is_whole = False
 
     def add(self, launch: Launch) -> None:
         # Each launch repeats every export, and all of it is searched for every secret.

@@ -43,6 +43,8 @@ def server_at(words: list[str], at: int) -> Server | None:
     name, after = posixpath.basename(words[at]), words[at + 1 : at + 9]
     if name in _PROGRAMS:
         return Server(_PROGRAMS[name], 1)
+    if at == 0 and re.fullmatch(r"llama-server[-_][\w-]+", name):  # It is named for its build.
+        return Server("llama-cpp", 1)
     for runtime in ("vllm", "sglang"):
         if after[:1] == ["serve"] and (name == runtime or _is_variable_for(name, runtime)):
             return Server(runtime, 2)

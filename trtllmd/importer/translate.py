@@ -8,13 +8,14 @@ from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.redact import Redactor
 from trtllmd.common.text import printable
 from trtllmd.config.blanks import blanks_in
+from trtllmd.config.files import refusal
 from trtllmd.config.limits import MAX_NAME
 from trtllmd.config.slots import SLOT_NAME
 from trtllmd.importer import marks, writer
 from trtllmd.importer.choose import Candidate, choose
 from trtllmd.importer.commands import CommandReader
-from trtllmd.importer.formats.detect import read
-from trtllmd.importer.found import Findings, Keys, NoSlot, Unreadable
+from trtllmd.importer.formats.detect import OtherFormat, read
+from trtllmd.importer.found import Findings, Keys, NoSlot, Reason, Unreadable
 from trtllmd.importer.slots.build import slot_keys
 
 
@@ -23,16 +24,19 @@ class Translation:
     toml: str
     notes: list[Problem]
     launches: int
-    complete: bool  # the whole file was read, no launch was lost, and no blank is left
+    complete: bool  # the whole file was read, no launch was lost or corrected, and no blank is left
 
 
 def translate(text: str, source: str) -> Translation:
-    findings, complete = Findings(), True
+    """Raises ConfigError for a format that it can't read."""
+    findings = Findings()
     try:
         read(marks.plain(text), CommandReader(findings))
+    except OtherFormat as error:
+        raise refusal(source, str(error)) from None
     except Unreadable as error:
-        findings.note(error.line, f"{error}; the rest of the script was not read.")
-        complete = False
+        findings.leave_out(error.line, f"{error}; the rest of the script was not read.")
+    complete = findings.is_whole
     redact = Redactor(findings.secrets)
     candidates = []
     for number, launch in enumerate(findings.launches):
@@ -44,6 +48,8 @@ def translate(text: str, source: str) -> Translation:
             findings.note(launch.site.line, f"no slot was made: {error}")
             complete = complete and not launch.site.reached
     slots, passed_over = choose(candidates)
+    if any(Reason.CORRECTED in slot.launch.site.notes.values() for slot in slots):
+        complete = False
     toml = "\n".join(_tables(slots, findings))
     problems = [
         Problem(
@@ -71,7 +77,7 @@ def _tables(slots: list[Candidate], findings: Findings) -> list[str]:
     for number, slot in enumerate(slots, 1):
         site, notes = slot.launch.site, list(slot.notes)
         keys = _with_free_ports(slot.keys, ports, notes)
-        if any(users[gpu] > 1 for gpu in slot.gpus):
+        if any(users[gpu] > 1 for gpu in slot.gpus) and "on_demand.idle" not in keys:
             keys["share_gpus"] = True
             notes.append("another launch uses the same GPUs, so share_gpus is set.")
         name = site.name or ""

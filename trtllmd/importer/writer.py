@@ -7,7 +7,7 @@ _ORDER = (
     *("runtime", "model_repository", "model", "command", "gpus", "ranks", "ports", "address"),
     *("executable", "mode", "spawn_workers", "worker_models", "mpi", "auto_complete", "args"),
     *("rank0_args", "rank_wrapper", "wrapper", "stop_timeout", "workdir", "cpus", "memory_max"),
-    *("health", "autostart", "container", "env_file", "env", "share_gpus"),
+    *("health", "front", "on_demand", "autostart", "container", "env_file", "env", "share_gpus"),
 )
 _WIDTH = 100
 

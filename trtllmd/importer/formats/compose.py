@@ -7,13 +7,11 @@ from itertools import takewhile
 
 import yaml
 
-from trtllmd.common.text import shorten
 from trtllmd.importer import marks
 from trtllmd.importer.commands import CommandReader
 from trtllmd.importer.formats.variables import interpolate
-from trtllmd.importer.found import Container, Findings, Site, Unreadable
-
-Node = yaml.Node | None
+from trtllmd.importer.formats.yaml_file import Node, YamlFile, is_null
+from trtllmd.importer.found import Container, Site, Unreadable
 
 _KNOWN = {"HOME": marks.HOME, "PWD": marks.HERE}
 # Keys whose value, or each of whose values, is that of an option.
@@ -48,31 +46,8 @@ _NEEDLESS = {"container_name", "hostname", "restart", "healthcheck", "logging", 
 _NEEDLESS |= {"stdin_open", "init", "expose"}
 
 
-class _Loader(yaml.SafeLoader):
-    """PyYAML is slow, and more so for each bracket that is open."""
-
-    def __init__(self, text: str, findings: Findings) -> None:
-        super().__init__(text)
-        self._findings = findings
-
-    def fetch_more_tokens(self) -> None:
-        self._findings.spend(self.line + 1, 2 + self.flow_level)
-        super().fetch_more_tokens()
-
-
 def read_compose(text: str, reader: CommandReader) -> None:
-    # Nodes, not values: they have line numbers, 8000:80 stays text, and an alias is not copied.
-    try:
-        root = _Loader(re.sub(r"(?m)^```\w*$", "", text), reader.findings).get_single_node()
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        cause = shorten(getattr(error, "problem", None) or "it holds a control character", 80)
-        raise Unreadable(mark.line + 1 if mark else 1, f"this is not valid YAML: {cause}") from None
-    except (RecursionError, ValueError, OverflowError):
-        raise Unreadable(1, "this YAML is nested too deeply, or has a broken escape") from None
-    file = _File(root, reader.findings)
-    if "apiVersion" in file.top:
-        raise Unreadable(1, "this is a Kubernetes manifest, not a compose file")
+    file = _File(text, reader.findings)
     if found := re.search(r"(?<!\$)\$\{\w+:?-", text):
         line = text.count("\n", 0, found.start()) + 1
         reader.findings.note(line, "variables have their defaults here, as .env is not read.")
@@ -82,41 +57,9 @@ def read_compose(text: str, reader: CommandReader) -> None:
         file.run(name, node, reader)
 
 
-class _File:
-    def __init__(self, root: Node, findings: Findings) -> None:
-        self._findings = findings
-        self._lines: dict[int, int] = {}  # the line of each value's key
-        self.top = self.table(root)
-
-    def table(self, node: Node, depth: int = 0) -> dict[str, Node]:
-        if not isinstance(node, yaml.MappingNode) or depth > 8:
-            return {}
-        self._findings.spend(node.start_mark.line + 1, 1 + len(node.value))
-        merged: dict[str, Node] = {}
-        own: dict[str, Node] = {}
-        for key, value in node.value:
-            if key.tag.endswith(":merge"):
-                for other in self._items(value):
-                    merged = self.table(other, depth + 1) | merged
-            else:
-                own[self._text(key)] = value
-                self._lines[id(value)] = key.start_mark.line + 1
-        return merged | own
-
-    def _items(self, node: Node) -> list[Node]:
-        if isinstance(node, yaml.SequenceNode):
-            self._findings.spend(node.start_mark.line + 1, len(node.value))
-            return list(node.value)
-        return [] if _is_null(node) else [node]
-
-    def _text(self, node: Node) -> str:
-        if not isinstance(node, yaml.ScalarNode) or _is_null(node):
-            return ""
-        self._findings.spend(node.start_mark.line + 1, len(node.value) // 16)
-        return interpolate(marks.plain(node.value), _KNOWN)
-
-    def _texts(self, node: Node) -> list[str]:
-        return [self._text(item) for item in self._items(node)]
+class _File(YamlFile):
+    def text(self, node: Node) -> str:
+        return interpolate(super().text(node), _KNOWN)
 
     def _at(self, table: dict[str, Node], *path: str) -> Node:
         for key in path[:-1]:
@@ -125,30 +68,30 @@ class _File:
 
     def _words(self, node: Node) -> list[str] | None:
         if isinstance(node, yaml.SequenceNode):
-            return self._texts(node)
-        if node is None or _is_null(node):
+            return self.texts(node)
+        if node is None or is_null(node):
             return None
         try:
             # Folding a block of continued lines leaves a backslash before a space.
-            words = shlex.split(re.sub(r"(?<!\S)\\(\s|$)", " ", self._text(node)))
+            words = shlex.split(re.sub(r"(?<!\S)\\(\s|$)", " ", self.text(node)))
         except ValueError:
             raise Unreadable(node.start_mark.line + 1, "a quote is never closed") from None
         return list(takewhile(lambda word: word not in ("&&", ";", "|", ">", "&"), words))
 
     def run(self, name: str, node: Node, reader: CommandReader) -> None:
-        service, line = self.table(node), self._lines.get(id(node), 1)
-        image = self._text(service.get("image")) or marks.missing("the image")
+        service, line = self.table(node), self.line_of(node)
+        image = self.text(service.get("image")) or marks.missing("the image")
         box = Container(image, tuple(self._options(service)))
         earlier = frozenset(range(len(self._findings.launches)))
         site = Site(line, name=name, background=True, started=earlier)
-        if self._items(service.get("profiles")):
+        if self.items(service.get("profiles")):
             site = Site(
                 line, name=name, background=True, started=earlier, keys={"autostart": False}
             )
             site = site.noting("this service starts only with its profile, so autostart is off.")
         if "build" in service:
             site = site.noting("trtllmd builds no image. Build this one first.")
-        if self._text(self._at(service, "deploy", "replicas")) not in ("", "1"):
+        if self.text(self._at(service, "deploy", "replicas")) not in ("", "1"):
             site = site.noting("deploy.replicas is not translated. See the replicas key.")
         others = [key for key in service if key not in _READ | _NEEDLESS and key[:2] != "x-"]
         if others := [key for key in others if re.fullmatch(r"\w{1,30}", key)][:10]:
@@ -158,49 +101,47 @@ class _File:
 
     def _options(self, service: dict[str, Node]) -> Iterator[tuple[str, str]]:
         for key, flag in _OPTIONS.items():
-            yield from ((flag, text) for text in self._texts(service.get(key)) if text)
+            yield from ((flag, text) for text in self.texts(service.get(key)) if text)
         for key, flag, joint in (("environment", "--env", "="), ("extra_hosts", "--add-host", ":")):
-            yield from ((flag, text) for text in self._texts(service.get(key)) if text)
+            yield from ((flag, text) for text in self.texts(service.get(key)) if text)
             for name, value in self.table(service.get(key)).items():
-                yield flag, name if _is_null(value) else f"{name}{joint}{self._text(value)}"
-        for item in self._items(service.get("env_file")):
-            yield "--env-file", self._text(self.table(item).get("path", item))
+                yield flag, name if is_null(value) else f"{name}{joint}{self.text(value)}"
+        for item in self.items(service.get("env_file")):
+            yield "--env-file", self.text(self.table(item).get("path", item))
         for name, value in self.table(service.get("ulimits")).items():
-            ends = (self._text(self.table(value).get(end, value)) for end in ("soft", "hard"))
+            ends = (self.text(self.table(value).get(end, value)) for end in ("soft", "hard"))
             yield "--ulimit", f"{name}={':'.join(dict.fromkeys(ends))}"
-        for item in self._items(service.get("ports")):
-            parts = [
-                self._text(self.table(item).get(k)) for k in ("host_ip", "published", "target")
-            ]
-            yield "--publish", self._text(item) or ":".join(parts).lstrip(":")
-        for item in self._items(service.get("volumes")):
+        for item in self.items(service.get("ports")):
+            parts = [self.text(self.table(item).get(k)) for k in ("host_ip", "published", "target")]
+            yield "--publish", self.text(item) or ":".join(parts).lstrip(":")
+        for item in self.items(service.get("volumes")):
             yield self._volume(item)
         if "networks" in service:
             yield "--network", "compose"
         for key, flag in (("memory", "--memory"), ("cpus", "--cpus")):
-            if limit := self._text(self._at(service, "deploy", "resources", "limits", key)):
+            if limit := self.text(self._at(service, "deploy", "resources", "limits", key)):
                 yield flag, limit
         reserved = self._at(service, "deploy", "resources", "reservations", "devices")
-        for item in (*self._items(reserved), *self._items(service.get("gpus"))):
+        for item in (*self.items(reserved), *self.items(service.get("gpus"))):
             yield from self._gpus(item)
 
     def _volume(self, node: Node) -> tuple[str, str]:
         table = self.table(node)
         kind, source, target, read_only = (
-            self._text(table.get(key)) for key in ("type", "source", "target", "read_only")
+            self.text(table.get(key)) for key in ("type", "source", "target", "read_only")
         )
         if kind == "tmpfs":
             return "--tmpfs", target
         if kind == "bind" and re.match(r"\w", source):
             source = f"./{source}"
         long = f"{source}:{target}".lstrip(":") + ":ro" * (read_only.lower() == "true")
-        source, colon, rest = (self._text(node) or long).partition(":")
+        source, colon, rest = (self.text(node) or long).partition(":")
         if colon and source in (volumes := self.table(self.top.get("volumes"))):
             volume = self.table(volumes[source])
             # Compose puts the project's name before a volume's, and that is often its folder's.
-            project = self._text(self.top.get("name")) or marks.missing("the compose project")
-            is_external = self._text(volume.get("external")).lower() == "true"
-            source = self._text(volume.get("name")) or (
+            project = self.text(self.top.get("name")) or marks.missing("the compose project")
+            is_external = self.text(volume.get("external")).lower() == "true"
+            source = self.text(volume.get("name")) or (
                 source if is_external else f"{project}_{source}"
             )
             target, _, modes = rest.partition(":")
@@ -210,14 +151,10 @@ class _File:
 
     def _gpus(self, node: Node) -> Iterator[tuple[str, str]]:
         device = self.table(node)
-        ids = self._texts(device.get("device_ids"))
-        if self._text(device.get("driver")) == "cdi":
+        ids = self.texts(device.get("device_ids"))
+        if self.text(device.get("driver")) == "cdi":
             yield from (("--device", name) for name in ids)
         elif ids:
             yield "--gpus", f"device={','.join(ids)}"
         else:
-            yield "--gpus", self._text(device.get("count", node)) or "all"
-
-
-def _is_null(node: Node) -> bool:
-    return node is None or node.tag.endswith(":null")
+            yield "--gpus", self.text(device.get("count", node)) or "all"

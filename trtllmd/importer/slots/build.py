@@ -47,7 +47,9 @@ def slot_keys(launch: Launch, redact: Redactor, note: Note) -> Keys:
 def _written(launch: Launch, note: Note) -> Keys:
     site = launch.site
     request = _READERS.get(launch.server, read_openai)(launch, note)
-    keys = site.keys | env_keys(site, note) | port_keys(launch, request, note)
+    keys = site.keys | env_keys(site, note)
+    if "front.port" not in keys:  # Behind a front, no client needs the server's own port.
+        keys |= port_keys(launch, request, note)
     keys["gpus"] = gpus_of(launch, request, note)
     if site.container:
         model = request.keys.get("model") or request.keys.get("model_repository") or ""

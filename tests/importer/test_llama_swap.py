@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+
+from trtllmd.importer.translate import translate
+
+CONFIG = (Path(__file__).parents[1] / "data/imports/llama-swap.yaml").read_text()
+ONE = "models:\n  a:\n    cmd: llama-server --port 9999 -m /a.gguf"
+
+
+def test_each_model_is_an_on_demand_slot_behind_its_own_front(read):
+    result = read(CONFIG)
+    assert list(result.slots) == ["big", "org-small-q4", "chat"]
+    assert result.slots["big"] == {
+        "runtime": "llama-cpp",
+        "model": "~/big.gguf",
+        "gpus": [1],
+        "executable": "/opt/llama-server-b9222",
+        "args": ["--ctx-size", "8192", "--chat-template-kwargs", '{"a": "$b; c"}'],
+        "front": {"port": 5800},
+        "on_demand": {"idle": 300},
+    }
+    assert result.slots["chat"] == {
+        "runtime": "vllm",
+        "model": "org/chat",
+        "gpus": [0],
+        "args": ["--served-model-name", "chat"],
+        "front": {"port": 5802},
+        "on_demand": {"idle": 600},
+        "container": "vllm/vllm-openai:v0.25.0",
+    }
+    small = result.slots["org-small-q4"]
+    assert (small["args"], small["on_demand"]) == (["--ctx-size", "4096"], {"idle": "30d"})
+    assert "in:18: note: not translated: aliases." in result.notes
+    assert translate(CONFIG, "in").complete
+
+
+def test_models_that_took_turns_on_one_port_each_get_a_slot(read):
+    result = read(f"startPort: 7000\n{ONE}\n  b:\n    cmd: llama-server --port 9999 -m /b.gguf")
+    assert result.each("front") == [{"port": 7000}, {"port": 7001}]
+    assert result.each("ports") == [None, None]
+
+
+def test_a_config_with_keys_gives_no_open_slot(read):
+    result = read(f"apiKeys: [sk-hunter2]\n{ONE}")
+    assert result.slot["args"] == ["--api-key", "<<FILL IN: a secret>>"]
+    assert "hunter2" not in result.notes
+
+
+def test_a_variable_of_the_environment_is_a_blank(read):
+    assert read(f"{ONE} -c ${{env.SIZE}}").slot["args"] == ["-c", "<<FILL IN: $SIZE>>"]
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (f"{ONE}\n  b:\n    cmd: whisper-server", "in:4: note: this model made no slot"),
+        (f"{ONE} ${{m}}\nmacros: {{m: 'x ${{m}}'}}", "a macro refers to itself"),
+        (f"{ONE} ${{m}}\nmacros: {{m: '{'${m}' * 99}'}}", "too many commands"),
+        (f"{ONE} 'x", "in:2: note: a quote is never closed"),
+    ],
+)
+def test_a_model_that_is_lost_is_named(read, text, says):
+    assert says in read(text).notes and not translate(text, "in").complete

@@ -1,0 +1,104 @@
+"""Reads each model of llama-swap's config as an on-demand slot."""
+
+import re
+import shlex
+from collections.abc import Iterable
+from dataclasses import replace
+
+from trtllmd.importer import marks
+from trtllmd.importer.commands import CommandReader
+from trtllmd.importer.formats.yaml_file import Node, YamlFile
+from trtllmd.importer.found import Findings, Keys, Site, Unreadable
+
+_FIRST_PORT = 5800  # This is llama-swap's default for startPort.
+_NO_TTL = "30d"
+_MACRO = re.compile(r"\$\{([\w.-]{1,80})\}", re.ASCII)
+_MOST_NESTED = 16
+_READ = {"models", "macros", "startPort", "globalTTL", "apiKeys", "groups", "matrix"}
+_READ |= {"cmd", "env", "ttl"}
+# trtllmd does their work itself, or they only concern llama-swap's own pages and log.
+_NEEDLESS = re.compile(
+    r"proxy|cmdStop|checkEndpoint|healthCheckTimeout|name|description|unlisted|log.*|metrics.*"
+)
+
+
+def read_llama_swap(text: str, reader: CommandReader) -> None:
+    findings = reader.findings
+    file = YamlFile(text, findings)
+    findings.note(
+        file.line_of(file.top.get("models")),
+        "each slot has a front of its own, on loopback, so clients choose a model by its port. "
+        "Set front.address to serve other hosts.",
+    )
+    for key in file.top.keys() & {"groups", "matrix"}:
+        message = f"{key} is not translated: on-demand slots run together only on different GPUs."
+        findings.note(file.line_of(file.top[key]), message)
+    if others := _untranslated(file.top):
+        findings.note(1, others)
+    first_port = _number(file.text(file.top.get("startPort"))) or _FIRST_PORT
+    for port, (name, node) in enumerate(file.table(file.top.get("models")).items(), first_port):
+        _read_model(file, name, node, port, reader)
+
+
+def _read_model(file: YamlFile, name: str, node: Node, port: int, reader: CommandReader) -> None:
+    findings, model, line = reader.findings, file.table(node), file.line_of(node)
+    defined = file.table(file.top.get("macros")) | file.table(model.get("macros"))
+    macros = {key: file.text(value) for key, value in defined.items()}
+    macros |= {"MODEL_ID": name, "PORT": "{http_port}", "env.HOME": marks.HOME}
+    settings = (_expanded(one, macros, line, findings) for one in file.texts(model.get("env")))
+    env = {key: value for key, equals, value in (one.partition("=") for one in settings) if equals}
+    findings.learn_secrets((), env)
+
+    ttl = _number(file.text(model.get("ttl")))
+    ttl = _number(file.text(file.top.get("globalTTL"))) if ttl is None else ttl
+    keys: Keys = {"front.port": port, "on_demand.idle": ttl or _NO_TTL}
+    earlier = frozenset(range(len(findings.launches)))
+    slot_name = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII)
+    site = Site(line, env, keys=keys, name=slot_name, started=earlier, running=earlier)
+    if others := _untranslated(model):
+        site = site.noting(others)
+    command = _expanded(_without_comments(file.text(model.get("cmd"))), macros, line, findings)
+    reader.command(_words(command, line), site)
+
+    if len(findings.launches) == len(earlier):
+        findings.leave_out(line, "this model made no slot. Write a command slot for it.")
+    elif file.items(file.top.get("apiKeys")):  # Without a key, the slot would be open to all.
+        launch = findings.launches[-1]
+        arguments = [*launch.arguments, "--api-key", marks.missing("a secret")]
+        findings.launches[-1] = replace(launch, arguments=arguments)
+
+
+def _expanded(text: str, macros: dict[str, str], line: int, findings: Findings) -> str:
+    def value(found: re.Match[str]) -> str:
+        result = macros.get(found[1], marks.given(found[1].removeprefix("env.")))
+        findings.spend(line, 1 + len(result) // 16)
+        return result
+
+    for _ in range(_MOST_NESTED):
+        text, count = _MACRO.subn(value, text)
+        if not count:
+            return text
+    raise Unreadable(line, "a macro refers to itself")
+
+
+def _without_comments(command: str) -> str:
+    return "\n".join(line for line in command.split("\n") if not line.lstrip().startswith("#"))
+
+
+def _words(command: str, line: int) -> list[str]:
+    """Splits a command as llama-swap does, which runs no shell."""
+    try:
+        return shlex.split(re.sub(r"(?m)\\[ \t]*$", " ", _without_comments(command)))
+    except ValueError:
+        raise Unreadable(line, "a quote is never closed") from None
+
+
+def _number(text: str) -> int | None:
+    """Returns None for anything else, such as the ttl of -1 that asks for the default."""
+    return int(text) if re.fullmatch("[0-9]{1,9}", text) else None
+
+
+def _untranslated(keys: Iterable[str]) -> str | None:
+    others = (key for key in keys if key not in _READ and not _NEEDLESS.fullmatch(key))
+    names = [key for key in others if re.fullmatch(r"\w{1,30}", key)][:10]
+    return f"not translated: {', '.join(names)}." if names else None

@@ -45,7 +45,55 @@ def test_status_shows_the_load_and_no_port_that_the_server_lacks():
         "a     ready  0     8000  -     -   0         3    12     410",
         "b     ready  0     8000  8001  -   0         -    -      -",
     ]
-    assert render(status(slot("n" * 32, load=load)))[2] == "  3 running, 12 queued, 410 tokens/s"
+
+
+def front(port, waiting=0, grpc_port=None):
+    return {"address": "127.0.0.1", "port": port, "grpc_port": grpc_port, "waiting": waiting}
+
+
+def test_a_sound_slot_takes_one_line_with_its_model_and_the_clients_port():
+    load = {"running": 3, "queued": 0, "tokens_per_second": 410.2}
+    usual = {"listens": ["http"], "reason": "it wakes at the next request"}
+    held = {"on_demand": {"held_bytes": 2**30}}
+    assert render(
+        status(
+            slot("chat", model="Qwen/Qwen3-8B", front=front(9000), load=load, uptime=60, **usual),
+            slot("rare", "sleeping", (), model="org/m", front=front(9001), **usual, **held),
+            slot("plain", model="/srv/models/gemma/gemma-3-27b.gguf", gpus=(1,), **usual),
+        )
+    ) == [
+        "SLOT   STATE     MODEL             GPUS  HTTP  UP  RESTARTS  RUN  QUEUE  TOK/S",
+        "chat   ready     Qwen/Qwen3-8B     0     9000  1m  0         3    0      410",
+        "rare   sleeping  org/m             -     9001  -   0         -    -      -",
+        "plain  ready     gemma-3-27b.gguf  1     8000  -   0         -    -      -",
+        "",
+        "Checkpoints hold 1 GiB of host memory.",
+    ]
+
+
+def test_a_sleeper_that_keeps_a_request_waiting_says_why():
+    waiting = slot("a", "sleeping", reason="b has its GPU", front=front(9000, 2, 9001))
+    assert render(status(waiting))[1:] == [
+        "a     sleeping  0     9000  9001  -   0",
+        "  b has its GPU",
+        "",
+        "front of a: 127.0.0.1:9000, gRPC 9001; 2 requests waiting",
+    ]
+
+
+def test_a_queue_is_shown_even_where_the_load_has_no_room():
+    load = {"running": 3, "queued": 12, "tokens_per_second": 410.2}
+    title, row, below = render(status(slot("n" * 28, load=load, model="org/" + "m" * 99)))
+    assert "QUEUE" not in title and "mmm..." in row and len(title) == 80
+    assert below == "  3 running, 12 queued"
+
+
+@given(st.integers(1, 32), st.text(min_size=1, max_size=200), st.integers(0, 999))
+def test_any_model_stays_text_within_its_row(length, model, restarts):
+    load = {"running": 1, "queued": 0, "tokens_per_second": 1.0}
+    title, row = render(status(slot("n" * length, model=model, load=load, restarts=restarts)))
+    assert max(len(title), len(row)) <= 80 and not {"\x1b", "\n", "\r"} & set(row)
+    assert "RESTARTS" in title or not restarts
 
 
 def test_a_long_list_of_gpus_gives_way_to_80_columns():

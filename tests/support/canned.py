@@ -16,11 +16,13 @@ NOW = 1_800_000_000
 def slot(name="slot-1", state="ready", gpus=(0,), **more):
     empty = ("replica_set", "reason", "uptime", "loading_seconds", "last_load_seconds", "flapping")
     empty += ("drift", "last_failure", "next_try", "load", "front", "on_demand", "other_copy")
+    model = more.pop("model", None)
     ports = more.pop("ports", {"http": 8000, "grpc": 8001, "metrics": 8002})
     return {
         **dict.fromkeys(empty),
         "name": name,
         "state": state,
+        **({"model": {"name": model, "revision": None}} if model else {}),
         "wanted": state != "stopped",
         "since": NOW - 90,
         "restarts": 0,

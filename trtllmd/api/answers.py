@@ -79,6 +79,11 @@ class OnDemandJson(TypedDict):
     last_wake_seconds: float | None
 
 
+class ModelJson(TypedDict):
+    name: str  # This is the id or path that the config gives.
+    revision: str | None
+
+
 class SlotJson(TypedDict):
     name: str
     replica_set: str | None
@@ -102,6 +107,7 @@ class SlotJson(TypedDict):
     cpus: list[int]
     shm_prefix: str
     mpi_namespace: str | None
+    model: ModelJson | None
     model_path: str | None
     containment: str
     launch: int

@@ -94,6 +94,18 @@ class NodeMetrics(Collector):
                 lambda s: s["flapping"]["rate"] if s["flapping"] else 0,
             ),
             "config_drift": ("1 if its config on disk is not running.", lambda s: bool(s["drift"])),
+            "requests_running": (
+                "Requests that the server is working on.",
+                lambda s: s["load"] and s["load"]["running"],
+            ),
+            "requests_queued": (
+                "Requests in the server's own queue.",
+                lambda s: s["load"] and s["load"]["queued"],
+            ),
+            "tokens_per_second": (
+                "How fast the server generated between its last two readings.",
+                lambda s: s["load"] and s["load"]["tokens_per_second"],
+            ),
         }
         for name, (meaning, read) in measures.items():
             yield _gauge(f"slot_{name}", meaning, ["slot"], [([s["name"]], read(s)) for s in slots])

@@ -25,6 +25,7 @@ from trtllmd.api.answers import (
     GpusJson,
     HistoryJson,
     LoadJson,
+    ModelJson,
     NoticeJson,
     OnDemandJson,
     OutageJson,
@@ -118,6 +119,7 @@ class Views:
             "cpus": list(assignment.cpus or self._node.gpus.inventory.cpus),
             "shm_prefix": assignment.shm_prefix,
             "mpi_namespace": seen_namespace or spec.mpi_namespace,
+            "model": self._model(slot),
             "model_path": self._text(blueprint.model_path),
             "containment": status.containment(slot),
             "launch": slot.shown_launch,
@@ -132,6 +134,11 @@ class Views:
             "warnings": [self._redact(warning) for warning in status.slot_warnings(slot)],
             "last_failure": _failure(slot.last_failure) if slot.last_failure else None,
         }
+
+    def _model(self, slot: Slot) -> ModelJson | None:
+        settings = slot.current.settings
+        name = self._text(settings.model or settings.model_repository)
+        return {"name": name, "revision": None} if name else None
 
     def _front(self, slot: Slot) -> FrontJson | None:
         settings = slot.blueprint.settings

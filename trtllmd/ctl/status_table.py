@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import time
-from itertools import product
 from typing import TYPE_CHECKING
 
 from trtllmd.common.net import host_and_port
 from trtllmd.common.terminal import width
-from trtllmd.common.text import plural, printable
+from trtllmd.common.text import plural, printable, shorten
 from trtllmd.common.units import format_duration, format_ranges, format_size
 from trtllmd.ctl.output import clock, table, wrap
 
 if TYPE_CHECKING:
     from trtllmd.api.answers import FrontJson, SlotJson, StatusJson
 
-_HEADER = ("SLOT", "STATE", "GPUS", "HTTP", "GRPC", "UP", "RESTARTS")
-_LOAD_HEADER = ("RUN", "QUEUE", "TOK/S")
+Columns = dict[str, list[object]]
+
+_LOAD = ("RUN", "QUEUE", "TOK/S")
+_TITLES = ("SLOT", "STATE", "MODEL", "GPUS", "HTTP", "GRPC", "UP", "RESTARTS", *_LOAD)
+_ONLY_IF_USED = ("MODEL", "GRPC", *_LOAD)
+_MIN_MODEL_WIDTH = 16
 _EXPLAINABLE = ("failed", "backoff", "unhealthy")
 GPU_SOURCES = {
     "virtual": "The GPUs are virtual: declared by node.virtual_gpus, not real cards.",
@@ -26,25 +29,18 @@ GPU_SOURCES = {
 
 def render(status: StatusJson, *, colour: bool = False) -> list[str]:
     slots, daemon = status["slots"], status["daemon"]
-    # The widest form that fits. The load goes under its row if it has no room in it.
-    loaded = any(slot["load"] for slot in slots)
-    for gpus, with_load in product((gpu_list, _gpu_count), (True, False) if loaded else (False,)):
-        header = _HEADER + _LOAD_HEADER * with_load
-        rows = [header, *(_row(slot, gpus(slot)) + _load(slot) * with_load for slot in slots)]
-        if max(map(len, table(rows))) <= width():
-            break
-    title, *body = table(rows, colour=colour)
+    columns = _fitted(slots)
+    title, *body = table(_rows(columns), colour=colour)
     lines = [title] if slots else ["No slots: add one to the config, then `trtllmctl reload`."]
     for slot, row in zip(slots, body, strict=True):
         lines += [row, *_reason(slot)]
-        if slot["load"] and not with_load:
-            running, queued, rate = _load(slot)
-            lines += wrap(
-                f"{running} running, {queued} queued" + (f", {rate} tokens/s" if rate else "")
-            )
-        lines += [line for remark in remarks(slot) for line in wrap(remark, hang="    ")]
-    fronts = {slot["replica_set"] or slot["name"]: slot["front"] for slot in slots if slot["front"]}
-    footer = [_front(name, front) for name, front in fronts.items() if front]
+        if (load := slot["load"]) and load["queued"] and "QUEUE" not in columns:
+            lines += wrap(f"{load['running']} running, {load['queued']} queued")
+        lines += [line for remark in _troubles(slot) for line in wrap(remark, hang="    ")]
+    fronts = {slot["replica_set"] or slot["name"]: slot["front"] for slot in slots}
+    footer = [_front(name, front) for name, front in fronts.items() if front and front["waiting"]]
+    if held := sum(map(_checkpoint_bytes, slots)):
+        footer.append(f"Checkpoints hold {format_size(held)} of host memory.")
     footer += daemon["pulls"]
     footer += [f"warning: {warning}" for warning in daemon["warnings"]]
     if daemon["stopping"]:
@@ -56,9 +52,74 @@ def render(status: StatusJson, *, colour: bool = False) -> list[str]:
     return lines
 
 
+def _fitted(slots: list[SlotJson]) -> Columns:
+    """Returns the columns that fit the terminal. The least useful ones give way first."""
+    cells = [_cells(slot) for slot in slots]
+    columns = {title: [one[title] for one in cells] for title in _TITLES}
+    for title in _ONLY_IF_USED:
+        if all(cell is None for cell in columns[title]):
+            del columns[title]
+    models = [_model(slot) for slot in slots]
+
+    def cut_models(size: int) -> None:
+        if "MODEL" in columns:
+            columns["MODEL"] = [model and _model_within(model, size) for model in models]
+
+    def spare() -> int:
+        return width() - max(map(len, table(_rows(columns))))
+
+    cut_models(_MIN_MODEL_WIDTH)
+    if spare() < 0:
+        columns["GPUS"] = [_gpu_count(slot) for slot in slots]
+    idle = [] if any(columns["RESTARTS"]) else [["RESTARTS"]]
+    for titles in (*idle, ["TOK/S"], ["RUN", "QUEUE"], ["MODEL"]):
+        if spare() < 0:
+            columns = {title: one for title, one in columns.items() if title not in titles}
+    used = max(len(str(cell)) for cell in ("MODEL", *columns.get("MODEL", ())))
+    cut_models(max(used + spare(), _MIN_MODEL_WIDTH))
+    return columns
+
+
+def _rows(columns: Columns) -> list[tuple[object, ...]]:
+    return [tuple(columns), *zip(*columns.values(), strict=True)]
+
+
+def _cells(slot: SlotJson) -> dict[str, object]:
+    ports = {name: slot["ports"][name] for name in slot["listens"]}
+    if front := slot["front"]:
+        ports = {"http": front["port"], "grpc": front["grpc_port"] or ports.get("grpc")}
+    load = slot["load"]
+    rate = load["tokens_per_second"] if load else None
+    return {
+        "SLOT": slot["name"],
+        "STATE": slot["state"],
+        "MODEL": _model(slot),
+        "GPUS": gpu_list(slot),
+        "HTTP": ports.get("http"),
+        "GRPC": ports.get("grpc"),
+        "UP": None if slot["uptime"] is None else format_duration(slot["uptime"]),
+        "RESTARTS": slot["restarts"],
+        "RUN": load["running"] if load else None,
+        "QUEUE": load["queued"] if load else None,
+        "TOK/S": None if rate is None else f"{rate:.0f}",
+    }
+
+
+def _model(slot: SlotJson) -> str | None:
+    model = slot.get("model")  # Until `upgrade` has run, the daemon may not send it.
+    return printable(model["name"]) if model else None
+
+
+def _model_within(name: str, size: int) -> str:
+    """Shortens a path or an id by its first parts, and only then by its end."""
+    while len(name) > size and (rest := name.partition("/")[2]):
+        name = rest
+    return shorten(name, size)
+
+
 def _front(name: str, front: FrontJson) -> str:
     grpc = f", gRPC {front['grpc_port']}" if front["grpc_port"] else ""
-    waiting = f"; {plural(front['waiting'], 'request')} waiting" if front["waiting"] else ""
+    waiting = f"; {plural(front['waiting'], 'request')} waiting"
     return f"front of {name}: {host_and_port(front['address'], front['port'])}{grpc}{waiting}"
 
 
@@ -81,6 +142,17 @@ def situation(slot: SlotJson) -> str:
 
 
 def remarks(slot: SlotJson) -> list[str]:
+    found = _troubles(slot)
+    if held := _checkpoint_bytes(slot):
+        found.append(f"its checkpoint holds {format_size(held)} of host memory")
+    return found
+
+
+def _checkpoint_bytes(slot: SlotJson) -> int:
+    return (slot["on_demand"]["held_bytes"] or 0) if slot["on_demand"] else 0
+
+
+def _troubles(slot: SlotJson) -> list[str]:
     found = []
     # Until `upgrade` has run, the daemon may be one that shows only `other_copy`.
     for copy in slot.get("other_copies") or filter(None, [slot["other_copy"]]):
@@ -90,8 +162,6 @@ def remarks(slot: SlotJson) -> list[str]:
         where += f", launch {copy['launch']}" if copy["launch"] else ""
         reason = f": {copy['reason']}" if copy["reason"] else ""
         found.append(f"{copy['role']} copy ({where}) is {copy['state']}{reason}")
-    if (on_demand := slot["on_demand"]) and on_demand["held_bytes"]:
-        found.append(f"its checkpoint holds {format_size(on_demand['held_bytes'])} of host memory")
     if next_try := slot["next_try"]:
         wait = format_duration(round(max(next_try - time.time(), 0)))
         found.append(f"next try in {wait}, at {clock(next_try)[11:]}")
@@ -107,22 +177,9 @@ def _gpu_count(slot: SlotJson) -> str | None:
     return min(gpu_list(slot) or "", plural(len(slot["gpus"]), "GPU"), key=len) or None
 
 
-def _row(slot: SlotJson, gpus: str | None) -> tuple[object, ...]:
-    ports = {name: slot["ports"][name] for name in slot["listens"]}
-    up = None if slot["uptime"] is None else format_duration(slot["uptime"])
-    name, state = slot["name"], slot["state"]
-    return name, state, gpus, ports.get("http"), ports.get("grpc"), up, slot["restarts"]
-
-
-def _load(slot: SlotJson) -> tuple[object, ...]:
-    if not (load := slot["load"]):
-        return None, None, None
-    rate = load["tokens_per_second"]
-    return load["running"], load["queued"], None if rate is None else f"{rate:.0f}"
-
-
 def _reason(slot: SlotJson) -> list[str]:
-    if slot["state"] == "ready":
+    is_awaited = slot["front"] and slot["front"]["waiting"]
+    if slot["state"] == "ready" or (slot["state"] == "sleeping" and not is_awaited):
         return []
     if slot["state"] not in _EXPLAINABLE:
         return wrap(situation(slot))

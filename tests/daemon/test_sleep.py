@@ -150,7 +150,7 @@ def test_no_restore_is_tried_until_the_card_has_room(node, guest, cuda, nvml, st
     pid = listening(slot["front"]).json["pid"]
     nvml.run_on(0, pid, memory=2**28)
     node.ctl("sleep", "a")
-    assert "its checkpoint holds 256 MiB" in node.ctl("status").stdout
+    assert "Checkpoints hold 256 MiB" in node.ctl("status").stdout
     stranger(0)
     (cuda / "full").touch()
     with ThreadPoolExecutor() as pool:

@@ -10,7 +10,7 @@ from trtllmd.importer.translate import translate
 
 _NOTHING = (
     f"no line runs {LAUNCHER}, tritonserver, trtllm-serve, vLLM, SGLang or llama-server. "
-    "Name the script, compose file, unit or Dockerfile that starts the servers."
+    "Name the script, compose file, unit, Dockerfile or llama-swap config that starts the servers."
 )
 _UNREAD = "no server starts in the part that could be read. Mend what the note above names."
 

@@ -132,14 +132,16 @@ def test_a_log_that_takes_no_write_blocks_no_server_and_tells_of_its_gap(node):
 def test_a_hung_model_folder_holds_up_only_its_own_slot(node, mounts):
     (model := node.folder / "model").mkdir()
     sick = {"model_repository": model, "executable": "true", "mpi": False}
+    relative = {"runtime": "vllm", "model": "model/chat", "executable": "true"}
     with mounts.hung(model):
         node.start(
-            {"sick": sick, "a": server.slot()},
-            node={"max_parallel_starts": 2},
+            {"sick": sick, "relative": relative, "a": server.slot()},
+            node={"max_parallel_starts": 3},
             prefix=mounts.prefix,
         )
         slot = node.wait_state("a", "ready")
-        assert str(model) in node.wait_state("sick", "waiting")["reason"]
+        for name in ("sick", "relative"):
+            assert str(model) in node.wait_state(name, "waiting")["reason"]
         assert node.ctl("restart", "a").returncode == 0 and not alive(slot["pid"])
         assert node.stop() == 0
 

@@ -5,10 +5,12 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
+from trtllmd.common.folder_calls import Call
 from trtllmd.common.text import suggest
 from trtllmd.common.units import format_duration, format_size, parse_duration, parse_size, quoted
 from trtllmd.config.limits import MAX_ENTRIES, MAX_TEXT
@@ -16,6 +18,8 @@ from trtllmd.config.limits import MAX_ENTRIES, MAX_TEXT
 Schema = dict[str, Any]
 # Takes a TOML value and the folder of its file. Raises ValueError with the cause and the way out.
 Parse = Callable[[object, str], Any]
+
+_SLOW_PATH = 1.0
 
 STRING: Schema = {"type": "string"}
 SCALAR: Schema = {"type": ["string", "number", "boolean"]}
@@ -202,8 +206,17 @@ def model(value: object, folder: str) -> str:
     text = _filled(value)
     if text.startswith("-"):
         raise ValueError("starts with a dash, so it would be read as an option. Those go in args.")
-    is_path = text[0] in "/.~$" or os.path.exists(os.path.join(folder, text))
+    is_path = text[0] in "/.~$" or _exists_in(folder, text)
     return as_path(text, folder) if is_path else text
+
+
+def _exists_in(folder: str, path: str) -> bool:
+    """A path that leads into a hung mount counts as there, so that only its own slot waits."""
+    with suppress(OSError):  # Listing a folder does not enter the mounts in it.
+        if path.partition("/")[0] not in os.listdir(folder):
+            return False
+    call = Call(path, lambda: os.path.exists(os.path.join(folder, path)))
+    return not call.ends_within(_SLOW_PATH) or call.result()
 
 
 @kind(STRING)

@@ -5,8 +5,11 @@ import re
 from contextlib import suppress
 
 KIND = "nvidia.com/gpu"
-HOW_TO_GET = "Install nvidia-container-toolkit, and run `nvidia-ctk cdi generate "
-HOW_TO_GET += "--output=/etc/cdi/nvidia.yaml`."
+# A spec that is written by hand goes stale at the next upgrade of the driver.
+HOW_TO_GET = (
+    "Install nvidia-container-toolkit 1.18 or later, and run "
+    "`systemctl enable --now nvidia-cdi-refresh.path nvidia-cdi-refresh.service`."
+)
 _FOLDERS = ("/etc/cdi", "/var/run/cdi")
 _LARGEST_SPEC = 8 * 2**20
 # A spec is YAML or JSON, and only its devices have a `name`.

@@ -90,6 +90,7 @@ ROUTINE = "INFO 01-02 03:04:05 [x.py:1] loaded a part\n" * 5
         (f"[rank0]: RuntimeError: Connection closed by peer\n[rank1]: {REAL}\n", REAL),
         (f"WARNING libfoo.so: cannot open shared object file\n{ROUTINE}{REAL}\n", REAL),
         (f"WARNING this may lead to CUDA out of memory\n{REAL}\n", REAL),
+        (f"Optional module a failed to import: No module named 'a'\n{REAL}", REAL),
         (f"Loading: 40%|##  |\r{REAL}\n", REAL),
         (
             "pydantic_core.ValidationError: 1 validation error for Args\ntp_size\n"

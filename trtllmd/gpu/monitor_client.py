@@ -157,7 +157,7 @@ class GpuMonitor:
             for card in self._cards
             if not card.error and card.uuid not in self._excluded
         ]
-        job = {"cards": cards, "timeout": self._deadline / 2, "kinds": _EVENT_KINDS}
+        job = {"cards": cards, "patience": self._deadline / 2, "kinds": _EVENT_KINDS}
         if self._watcher:
             if self._watcher.job == job:
                 return
@@ -241,7 +241,7 @@ async def _survey(
     open_channel: Callable[[str, dict[str, Any]], Channel], job: dict[str, Any], deadline: float
 ) -> Inventory:
     try:
-        channel = open_channel("survey", {**job, "timeout": deadline / 4})
+        channel = open_channel("survey", {**job, "patience": deadline / 4})
         try:
             fields = await channel.ask(deadline)
         finally:

@@ -27,14 +27,14 @@ class Watch:
     def __init__(
         self,
         cards: Sequence[Json],
-        timeout: float,
+        patience: float,
         report: Callable[[Json], None],
         kinds: Sequence[str],
     ) -> None:
         """Keeps no card open but these, and reports only the `kinds` that the daemon knows."""
         self._wanted = sum(bit for bit, kind in _KINDS.items() if kind in kinds)
         self._cards = cards
-        self._timeout = timeout
+        self._timeout = patience
         self._report = report
         self._handles: dict[str, nvml.Handle] = {}
         self._readings: dict[str, Call[list[Json]]] = {}
@@ -43,7 +43,7 @@ class Watch:
         if None not in (minors := [card["minor"] for card in cards]):
             nvml.keep_only(minors)
         self._events = nvml.ask("nvmlEventSetCreate")
-        wait_for([Call(self._open, card) for card in cards], timeout * 4)
+        wait_for([Call(self._open, card) for card in cards], patience * 4)
 
     def usage(self) -> list[Json]:
         """Of the cards that answer."""

@@ -2,6 +2,7 @@
 
 It takes a job as JSON in its argument, and writes lines of JSON. A survey answers once. A watch
 answers each line on its input with the usage, and adds {"fault": ...} lines as faults happen.
+The last release's daemon starts it too, so the names of a job's fields must stay as they are.
 """
 
 import json

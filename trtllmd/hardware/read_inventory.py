@@ -17,7 +17,7 @@ class _Card(NamedTuple):
     ends: set[str]
 
 
-def survey(timeout: float, skip: Collection[int], count: int) -> Json:
+def survey(patience: float, skip: Collection[int], count: int) -> Json:
     """The fields of an `Inventory`. If there still are `count` cards, `skip` are left alone."""
     try:
         nvml.start()
@@ -31,12 +31,12 @@ def survey(timeout: float, skip: Collection[int], count: int) -> Json:
 
     wanted = [index for index in range(found) if found != count or index not in skip]
     calls = {index: Call(_read, index) for index in wanted}
-    wait_for(calls.values(), timeout)
+    wait_for(calls.values(), patience)
     if calls and not any(call.finished.is_set() for call in calls.values()):
         return {"error": "NVML does not answer for any GPU", "may_appear": True}
     cards = {index: call.value for index, call in calls.items() if call.value}
     peers = {index: Call(_peers, card, list(cards.values())) for index, card in cards.items()}
-    wait_for(peers.values(), timeout)
+    wait_for(peers.values(), patience)
     gpus = [
         {"index": index, **cards[index].fields, "peers": peers[index].value or {}}
         if index in cards

@@ -46,7 +46,7 @@ def haproxy_pid(node):
     return node.wait(lambda status: status["daemon"]["haproxy_pid"], "HAProxy")
 
 
-def test_requests_wait_are_shown_and_get_the_slots_reason(node, port):
+def test_requests_wait_are_shown_and_get_the_slots_state(node, port):
     gate = node.gate()
     node.start({"a": server.slot(f"--gate={gate}", front=port)})
     haproxy_pid(node)
@@ -60,7 +60,7 @@ def test_requests_wait_are_shown_and_get_the_slots_reason(node, port):
     for series in ("requests_total", "waits_total", "up"):
         assert f'trtllmd_front_{series}{{group="a"}} 1.0' in metrics
     node.ctl("stop", "a")
-    until(lambda: "a is stopped: an operator stopped it" in get(port).text, "the reason")
+    until(lambda: "the model is stopped" in get(port).text, "the reason")
 
 
 def test_it_outlasts_the_daemon_comes_back_if_killed_and_ends_with_a_shutdown(node, port):

@@ -33,6 +33,12 @@ class Answer(NamedTuple):
     text: str
     headers: http.client.HTTPMessage
 
+    @property
+    def error(self):
+        """Returns the status and the message of an error in OpenAI's shape."""
+        assert self.headers["Content-Type"] == "application/json"
+        return self.status, json.loads(self.text)["error"]["message"]
+
 
 def connect(port, host=HOST):
     return http.client.HTTPConnection(host, port, timeout=PATIENCE)

@@ -71,7 +71,7 @@ def test_held_requests_outlast_reloads_unless_their_front_is_removed(rig, a):
     rig.wait_for("other", waiting=1)
 
     rig.apply(route)
-    assert read(orphan)[:2] == (503, "this front was removed\n")
+    assert read(orphan).error == (503, "this front was removed")
     rig.apply(route, other)
     rig.wait_for(waiting=2, waits=2)
     rig.apply(replace(route, servers=(a.server,)), other)
@@ -86,7 +86,7 @@ def test_reloads_do_not_prolong_a_hold(rig):
     rig.start(route)
     held, turns = rig.later(ask, route.port), itertools.cycle([(route, other), (route,)])
     until(lambda: rig.apply(*next(turns)) or held.done(), "the refusal")
-    assert held.result()[:2] == (503, "it is loading\n")
+    assert held.result().error == (503, "it is loading")
 
 
 def test_no_request_fails_under_steady_changes(rig, a, b):
@@ -224,7 +224,7 @@ def test_when_a_process_is_killed_all_end_and_the_files_bring_back_the_last_rout
     rig.stop()
     rig.launch()
     until(lambda: not refuses(route.port) and not refuses(other.port), "HAProxy")
-    assert (ask(route.port).text, ask(other.port).text) == ("b.1", "stopped\n")
+    assert (ask(route.port).text, ask(other.port).error) == ("b.1", (503, "stopped"))
 
 
 def test_a_worker_that_was_ended_politely_is_replaced(rig, a, key):

@@ -59,7 +59,7 @@ def test_a_request_is_refused_once_it_has_waited_for_the_hold(rig):
     route = rig.route(grpc=True, hold=0.2)
     rig.start(route)
     call, answer = name_call(rig, route), ask(route.port)
-    assert (answer.status, answer.text) == (503, "it is loading\n")
+    assert answer.error == (503, "it is loading")
     assert answer.headers["Retry-After"] == "7"
     assert refusal(call) == ("UNAVAILABLE", "it is loading")
     rig.wait_for(waiting=0, waits=2, refused=2, errors=0)
@@ -72,16 +72,31 @@ def test_when_a_route_stops_holding_all_are_refused_at_once(rig):
     held, call = rig.send(route.port), name_call(rig, route)
     rig.wait_for(waiting=2)
     rig.apply(replace(route, holds=False, reason="it has failed"))
-    assert read(held)[:2] == ask(route.port)[:2] == (503, "it has failed\n")
+    assert read(held).error == ask(route.port).error == (503, "it has failed")
     assert refusal(call) == refusal(name_call(rig, route)) == ("UNAVAILABLE", "it has failed")
     rig.wait_for(waiting=0, waits=2, refused=4)
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_errors_have_the_shape_that_each_kind_of_client_prints(rig, a, held):
+    route, stopped = rig.route(a), rig.route(name="stopped", holds=False)
+    rig.start(replace(route, servers=()) if held else route, stopped)
+    openai, triton = (rig.send(route.port, path) for path in ("/v1/hang-up", "/v2/hang-up"))
+    rig.wait_for(waiting=2 * held)
+    rig.apply(route, stopped)
+    assert read(openai).error == (502, "the server gave no valid answer")
+    assert json.loads(read(triton).text) == {"error": "the server gave no valid answer"}
+    assert json.loads(ask(stopped.port, "/v2/models/m/infer").text) == {"error": "it is loading"}
+    assert json.loads(ask(stopped.port, "/v1/completions").text) == {
+        "error": {"message": "it is loading", "type": "server_error", "param": None, "code": 503}
+    }
 
 
 def test_a_client_with_a_large_body_hears_the_refusal(rig):
     route = rig.route(grpc=True, holds=False)
     rig.start(route)
     for size in [100_000, 20_000_000] * 2:
-        assert ask(route.port, body=bytes(size))[:2] == (503, "it is loading\n")
+        assert ask(route.port, body=bytes(size)).error == (503, "it is loading")
         assert refusal(name_call(rig, route, bytes(size))) == ("UNAVAILABLE", "it is loading")
 
 
@@ -91,7 +106,7 @@ def test_a_chunked_body_is_refused_too(rig):
     connection = rig.connect(route.port)
     connection.request("POST", "/", headers={"Transfer-Encoding": "chunked"})
     answer = read(connection)
-    assert (*answer[:2], answer.headers["Retry-After"]) == (503, f"{SHOWN}\n", "7")
+    assert (*answer.error, answer.headers["Retry-After"]) == (503, SHOWN, "7")
     with suppress(ConnectionError):  # it may be cut off, but is not left hanging
         assert ask(route.port, body=iter([bytes(20_000_000)])).status in (502, 503)
 
@@ -117,7 +132,7 @@ def test_a_reason_stays_text(rig, reason, shown):
     rig.start(written, told)
     rig.apply(written, replace(told, reason=reason))
     for route in (written, told):
-        assert ask(route.port)[:2] == (503, f"{shown}\n")
+        assert ask(route.port).error == (503, shown)
         assert refusal(name_call(rig, route)) == ("UNAVAILABLE", shown)
 
 
@@ -129,7 +144,7 @@ def test_only_so_many_wait_and_a_client_that_gives_up_makes_room(rig, a, key):
     rig.wait_for(waiting=3)
     pushy = rig.connect(route.port)
     pushy.request("GET", "/", headers={"trtllmd-waited": "1"})  # as if it had been let in before
-    assert read(pushy)[:2] == (503, "too many requests are waiting: it is loading\n")
+    assert read(pushy).error == (503, "too many requests are waiting: it is loading")
 
     closes.close()
     rig.wait_for(waiting=2)

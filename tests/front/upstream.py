@@ -4,7 +4,7 @@
 /gate/KEY   answers once KEY is open   /events/KEY   one event, then another once KEY is open
 /open/KEY   opens it                   /seen     the paths that were asked for
 /fail       500                        /socket   a WebSocket that echoes
-/flood      an answer with no end
+/flood      an answer with no end      /ANY/hang-up  closes the connection
 /peer       the caller's port          /headers  the request's headers
 
 gRPC, of plain bytes: /t/Name, Digest, Fail, Gate and Events (given a KEY), Echo (a stream).
@@ -27,6 +27,8 @@ async def handle(request):
     if verb == "seen":
         return web.json_response(seen)
     seen.append(request.path)
+    if key == "hang-up":
+        request.transport.close()
     if verb == "socket":
         socket = web.WebSocketResponse()
         await socket.prepare(request)

@@ -25,13 +25,14 @@ def test_requests_wait_only_while_a_server_is_on_its_way(sim):
         return len(route.servers), route.holds, route.reason
 
     sim.start(web("--v=1", restart={"max_failures": 1}))
-    assert told() == (0, True, "web is starting: it is loading")
+    assert told() == (0, True, "the model is starting")
     sim.until_ready()
     assert told()[:2] == (1, True)
     sim.group("web").exit(3)
-    assert told()[:2] == (0, False) and told()[2].startswith("web is failed: the server exited")
+    assert told() == (0, False, "the model has failed")
+    assert sim.shown("web")["reason"].startswith("the server exited")
     sim.act("stop", "web")
-    assert told() == (0, False, "web is stopped: an operator stopped it")
+    assert told() == (0, False, "the model is stopped")
 
 
 @pytest.mark.parametrize("was", ["ready", "unhealthy"])

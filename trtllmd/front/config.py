@@ -27,6 +27,7 @@ QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
 _MOVING = "moving-"
 _NO_REASON = "no server is ready"
+_JSON = "content-type application/json"
 
 _HEAD = """\
 global
@@ -64,6 +65,8 @@ defaults
     timeout client 24d
     timeout server 24d
     timeout tunnel 24d
+    http-error status 502 {json} lf-string %[lua.error(502)]
+    http-error status 503 {json} lf-string %[lua.error(503)]
 
 # A request counts under in:ROUTE from when it enters a room, and under out:ROUTE from when it
 # leaves. HAProxy takes back both when it ends, however it ends.
@@ -80,6 +83,7 @@ listen room:{backend}
     bind unix@{socket} mode 600{proto}
     acl refused var(txn.reason) -m found
     acl chunked req.hdr_cnt(transfer-encoding) gt 0
+    http-request set-var(txn.path) path
     http-request track-sc0 str(in:{route}) table rooms
     http-request lua.hold {route} {backend}
     http-request track-sc1 str(out:{route}) table rooms
@@ -99,13 +103,13 @@ backend relay:{backend}
 """
 
 _PLAIN_REFUSAL = (
-    'return status 503 content-type "text/plain; charset=utf-8"'
-    ' lf-string "%[var(txn.reason),url_dec]\\n" hdr retry-after %[var(txn.retry_after)]'
+    f"return status 503 {_JSON} lf-string %[var(txn.body)] hdr retry-after %[var(txn.retry_after)]"
 )
 
 _FRONT = """
 frontend front:{backend}
 {binds}\
+    http-request set-var(txn.path) path
     http-request del-header trtllmd-waited
     use_backend relay:{backend} if {{ stopping }}
     default_backend {backend}
@@ -150,6 +154,7 @@ def render(
         sharing="# A new listener may overlap the one it replaces." if is_moving else "noreuseport",
         lender=LENDER,
         script=SCRIPT,
+        json=_JSON,
         key_length=max((len(endpoint.route) for endpoint in endpoints), default=0) + 8,
     )
 

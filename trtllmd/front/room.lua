@@ -43,6 +43,37 @@ local function is_true(sample)
     return sample == true or sample == 1
 end
 
+local function decoded(text)
+    return (text:gsub("%%(%x%x)", function(hex)
+        return string.char(tonumber(hex, 16))
+    end))
+end
+
+-- Triton's clients need the error to be a string, and OpenAI's read an object.
+local function error_body(txn, status, sentence)
+    local text = sentence:gsub('["\\]', "\\%0")
+    if ((txn:get_var("txn.path") or "") .. "/"):match("^/v2/") then
+        return ('{"error":"%s"}'):format(text)
+    end
+    local kind = status < 500 and "invalid_request_error" or "server_error"
+    return ('{"error":{"message":"%s","type":"%s","param":null,"code":%d}}'):format(text, kind, status)
+end
+
+local SENTENCES = {
+    ["502"] = "the server gave no valid answer",
+    ["503"] = "the server does not answer",
+}
+
+core.register_fetches("error", function(txn, status)
+    return error_body(txn, tonumber(status), SENTENCES[status])
+end)
+
+local function refuse(txn, retry_after, reason)
+    txn:set_var("txn.retry_after", retry_after)
+    txn:set_var("txn.reason", reason)
+    txn:set_var("txn.body", error_body(txn, 503, decoded(reason)))
+end
+
 -- Sets txn.reason to refuse the request, or txn.waited to let it go on.
 core.register_action("hold", { "http-req" }, function(txn, route, backend)
     totals[route] = totals[route] or { refused = 0, waits = 0, ms = 0 }
@@ -56,8 +87,7 @@ core.register_action("hold", { "http-req" }, function(txn, route, backend)
         local full = not admitted and waiting(txn, route) > math.min(most, fair_share())
         if waited >= hold or full then
             total.refused = total.refused + 1
-            txn:set_var("txn.retry_after", retry_after)
-            txn:set_var("txn.reason", waited < hold and TOO_MANY .. reason or reason)
+            refuse(txn, retry_after, waited < hold and TOO_MANY .. reason or reason)
             return
         end
         if is_true(txn.f:stopping()) then
@@ -78,16 +108,14 @@ end, 2)
 -- Refusals are services, since HAProxy discards the rest of a request that a service has answered.
 -- `http-request return` would cut off a client that is still sending, before it hears the reason.
 core.register_service("refuse_http", "http", function(applet)
-    local reason = applet:get_var("txn.reason"):gsub("%%(%x%x)", function(hex)
-        return string.char(tonumber(hex, 16))
-    end)
+    local body = applet:get_var("txn.body")
     applet:set_status(503)
-    applet:add_header("content-type", "text/plain; charset=utf-8")
+    applet:add_header("content-type", "application/json")
     applet:add_header("x-content-type-options", "nosniff")
     applet:add_header("retry-after", applet:get_var("txn.retry_after"))
-    applet:add_header("content-length", #reason + 1)
+    applet:add_header("content-length", #body)
     applet:start_response()
-    applet:send(reason .. "\n")
+    applet:send(body)
 end)
 
 core.register_service("refuse_grpc", "http", function(applet)

@@ -32,11 +32,10 @@ class Fronts:
         plan: PlanInForce,
         slots: Slots,
         warnings: Warnings,
-        redact: Callable[[str], str],
         tasks: Tasks,
     ) -> None:
         self.proxy, self._plan, self._slots = proxy, plan, slots
-        self._warnings, self._redact, self._tasks = warnings, redact, tasks
+        self._warnings, self._tasks = warnings, tasks
         self.routes: dict[str, Route] = {}  # as last given to the proxy
         self.route_of_set: dict[str, str] = {}
         self.counts: dict[str, Counts] = {}  # as last sampled
@@ -190,5 +189,5 @@ class Fronts:
         for front in fronts:
             slots = (slot for name in front.sets for slot in members.get(name, ()))
             name = names[front.port]
-            routes[name] = route_of(name, front, slots, self.closed, self._redact)
+            routes[name] = route_of(name, front, slots, self.closed)
         return routes

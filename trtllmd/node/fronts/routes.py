@@ -5,7 +5,7 @@ moves it has proved itself.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from trtllmd.common.net import reach
@@ -19,6 +19,15 @@ from trtllmd.slot.slot import Slot
 from trtllmd.state.records import Goal
 
 _RETRY_AFTER = 5
+_SENTENCES = {
+    "sleeping": "the model is asleep, and waits for its turn",
+    "waiting": "the model is waiting to start",
+    "backoff": "the model is restarting",
+    "unhealthy": "the model is unhealthy",
+    "stopping": "the model is stopping",
+    "stopped": "the model is stopped",
+    "failed": "the model has failed",
+}
 
 
 class Front(NamedTuple):
@@ -77,13 +86,8 @@ def route_names(
     return names
 
 
-def route_of(
-    name: str,
-    front: Front,
-    members: Iterable[Slot],
-    closed: Collection[str],
-    redact: Callable[[str], str],
-) -> Route:
+def route_of(name: str, front: Front, members: Iterable[Slot], closed: Collection[str]) -> Route:
+    """Clients are told only the state, because a slot's reason may quote another client."""
     settings, members = front.settings.front, list(members)
     assert settings
     staying = [slot for slot in members if not slot.leaving]
@@ -96,13 +100,13 @@ def route_of(
     # A slot that fails during a change is about to get its last good version back.
     coming = [s for s in staying if s.wanted and (s.phase is not Phase.FAILED or front.is_changing)]
     shown = next(iter(coming or members), None)
-    reason, retry_after = f"{front.sets[0]} does not answer", _RETRY_AFTER
+    reason, retry_after = "the server does not answer", _RETRY_AFTER
     if shown and not chosen:
-        reason = f"{shown.name} is {shown.phase.state}: {shown.lifecycle.reason}".rstrip(": ")
+        reason = _SENTENCES.get(shown.phase.state, "the model is starting")
         if shown.name in closed:
-            reason = f"{shown.name} is going to sleep, and must then wait for its turn"
+            reason = _SENTENCES["sleeping"]
         elif shown.leaving and shown.phase in SERVING:
-            reason = f"{shown.name} was removed from the config"
+            reason = "the model was removed"
         wait = shown.next_try - shown.lifecycle.since if shown.next_try else None
         retry_after = math.ceil(wait or shown.history.stored.last_load_seconds or _RETRY_AFTER)
     return Route(
@@ -115,7 +119,7 @@ def route_of(
         holds=bool(coming)
         or not members
         or any(s.lifecycle.finished for s in staying if front.is_changing),
-        reason=redact(reason),
+        reason=reason,
         retry_after=retry_after,
     )
 

@@ -113,7 +113,7 @@ class Node:
         proxy = proxy or HaproxyProcess(
             found.running.front, backend, config, paths, running, events, tasks, node_id
         )
-        fronts = self.fronts = Fronts(proxy, plan, slots, warnings, secrets.redact, tasks)
+        fronts = self.fronts = Fronts(proxy, plan, slots, warnings, tasks)
         self.traffic: Traffic = Traffic(slots, fronts, events, tasks)
         self.sleep_commands, self.images = SleepCommands(self.traffic, events), images
         checkpoints = Checkpoints(slots, gpus, users, backend, events, tasks)

@@ -26,6 +26,7 @@ from trtllmd.front.routes import Route, Server
 from trtllmd.front.worker import read_worker
 
 HOST = "127.0.0.1"
+USUAL_HEADERS = {"host", "accept-encoding", "x-forwarded-for"}
 
 
 class Answer(NamedTuple):
@@ -195,10 +196,10 @@ class Rig:
     def close_connections(self):
         self._connections.close()
 
-    def send(self, port, path="/"):
+    def send(self, port, path="/", headers=None):
         """A request whose answer is still to be read."""
         connection = self.connect(port)
-        connection.request("GET", path)
+        connection.request("GET", path, headers=headers or {})
         return connection
 
     def stream(self, port, key):

@@ -10,7 +10,7 @@ from http.client import IncompleteRead
 
 import pytest
 
-from tests.front.rig import ask, ask_on, read
+from tests.front.rig import USUAL_HEADERS, ask, ask_on, read
 from tests.support.waiting import PATIENCE, until
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ def test_requests_wait_until_a_server_comes(rig, a):
     rig.wait_for(waiting=2)
     until(lambda: rig.counts().wait_seconds > 0, "their time to be counted")
     rig.apply(replace(route, servers=(a.server,)))
-    assert set(json.loads(read(held).text)) == {"host", "accept-encoding"}
+    assert set(dict(json.loads(read(held).text))) == USUAL_HEADERS
     assert call.result() == b"a.1"
     rig.wait_for(waiting=0, waits=2, requests=2, refused=0)
 

@@ -10,7 +10,7 @@ import aiohttp
 import psutil
 import pytest
 
-from tests.front.rig import HOST, ask, ask_on, read
+from tests.front.rig import HOST, USUAL_HEADERS, ask, ask_on, read
 from tests.support.waiting import PATIENCE, until
 from trtllmd.front.routes import Counts
 
@@ -88,11 +88,39 @@ def test_large_bodies_websockets_and_grpc_streams_pass(rig, a, held):
     rig.wait_for(waiting=0, in_flight={"a.1": 0}, requests=5, errors=0, waits=5 * held)
 
 
+@pytest.mark.parametrize("held", [False, True])
+def test_a_large_head_passes_with_the_clients_true_address(rig, a, held):
+    route = rig.route(a)
+    rig.start(replace(route, servers=()) if held else route)
+    sent = {"authorization": "x" * 65536} | {f"x-{number}": "1" for number in range(900)}
+    forged = dict.fromkeys(("X-Forwarded-For", "X-Real-IP", "Forwarded"), "192.0.2.1")
+    connection = rig.connect(route.port)
+    connection.source_address = "127.0.0.9", 0
+    connection.request("GET", f"/headers?{'q' * 32000}", headers=sent | forged)
+    if held:
+        rig.wait_for(waiting=1)
+        rig.apply(route, rig.route(name="other"))
+    text = read(connection).text
+    assert "192.0.2.1" not in text
+    assert (sent | {"x-forwarded-for": "127.0.0.9"}).items() <= dict(json.loads(text)).items()
+
+
+def test_a_head_past_the_limits_is_refused_with_its_own_status(rig, a):
+    route = rig.route(a)
+    rig.start(route)
+    assert ask(route.port, f"/{'x' * 33000}").error == (414, "the URL is longer than 32 KiB")
+    for headers in ({"x": "x" * 82000}, {f"x-{number}": "1" for number in range(1001)}):
+        status, message = read(rig.send(route.port, headers=headers)).error
+        assert (status, "80 KiB" in message) == (431, True)
+    answer = read(rig.send(route.port, headers={f"x-{number}": "1" for number in range(2001)}))
+    assert answer.status in (400, 431)
+
+
 def test_requests_and_errors_are_counted_and_the_fast_path_is_plain(rig, a):
     route = rig.route(a)
     rig.start(route)
     assert ask(route.port, "/fail").status == 500
-    assert set(json.loads(ask(route.port, "/headers").text)) == {"host", "accept-encoding"}
+    assert set(dict(json.loads(ask(route.port, "/headers").text))) == USUAL_HEADERS
     rig.wait_for(in_flight={"a.1": 0})
     assert rig.counts() == Counts(in_flight={"a.1": 0}, requests=2, errors=1)
     assert rig.worker().queues == {}  # the script notes every route that it has run for

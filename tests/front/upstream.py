@@ -50,7 +50,7 @@ async def handle(request):
                 await stream.write(bytes(65536))
         return stream
     if verb == "headers":
-        return web.json_response(sorted(map(str.lower, request.headers)))
+        return web.json_response([(name.lower(), text) for name, text in request.headers.items()])
     if verb == "open":
         gates[key].set()
     if verb == "gate":
@@ -105,7 +105,9 @@ async def serve_grpc(port):
 
 async def main():
     servers = [await serve_grpc(port) for port in GRPC_PORT]
-    runner = web.ServerRunner(web.Server(handle))
+    runner = web.ServerRunner(
+        web.Server(handle, max_line_size=2**17, max_field_size=2**17, max_headers=2000)
+    )
     await runner.setup()
     await web.TCPSite(runner, HOST, int(PORT)).start()
     print("listening", flush=True)

@@ -36,6 +36,9 @@ global
     fd-hard-limit 65536
     {sharing}
     stats socket unix@{lender} mode 600 level user expose-fd listeners
+    # A request's head must fit in one buffer, with room to tell how far past the limits it is.
+    tune.bufsize 131072
+    tune.http.maxhdr 2000
     tune.h2.max-concurrent-streams 1024
     tune.lua.session-timeout 0
 .if version_atleast(3.1.1)
@@ -110,6 +113,15 @@ _FRONT = """
 frontend front:{backend}
 {binds}\
     http-request set-var(txn.path) path
+    acl long_url url,length gt 32768
+    acl large_headers req.hdrs,length gt 81920
+    acl large_headers req.hdr_cnt gt 1000
+    http-request return status 414 {json} lf-string %[lua.error(414)] if long_url
+    http-request return status 431 {json} lf-string %[lua.error(431)] if large_headers
+    # A server may believe any of these, as they come from its own host.
+    http-request set-header x-forwarded-for %[src]
+    http-request del-header x-real-ip
+    http-request del-header forwarded
     http-request del-header trtllmd-waited
     use_backend relay:{backend} if {{ stopping }}
     default_backend {backend}
@@ -226,4 +238,5 @@ def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
         ),
         protocol=endpoint.protocol,
         plain_refusal=_PLAIN_REFUSAL,
+        json=_JSON,
     )

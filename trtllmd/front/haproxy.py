@@ -51,7 +51,7 @@ _NO_WORKER = "HAProxy has no worker"
 _MOST_THREADS = 4
 _PAUSE = 0.02
 _START, _RELOAD, _BLINK = 5.0, 10.0, 0.1  # how long each may keep HAProxy from answering
-_LONGEST_LINE = 8000  # half of HAProxy's buffer
+_LONGEST_LINE = 8000  # This is half the buffer of the last release's workers.
 # Read now: an upgrade may replace the file under a running daemon.
 _SCRIPT = Path(__file__).with_name(SCRIPT).read_text(encoding="utf-8")
 

@@ -60,6 +60,8 @@ local function error_body(txn, status, sentence)
 end
 
 local SENTENCES = {
+    ["414"] = "the URL is longer than 32 KiB",
+    ["431"] = "the headers are larger than 80 KiB, or have more than 1,000 fields",
     ["502"] = "the server gave no valid answer",
     ["503"] = "the server does not answer",
 }

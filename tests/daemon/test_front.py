@@ -34,10 +34,10 @@ def version(port):
     return reply.json["version"]
 
 
-def listening(port):
+def listening(port, path="/infer"):
     def answers():
         with contextlib.suppress(OSError):
-            return get(port)
+            return get(port, path)
 
     return until(answers, "the front")
 

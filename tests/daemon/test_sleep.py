@@ -60,6 +60,28 @@ def test_two_busy_slots_take_turns_on_one_gpu_and_fail_no_request(node, guest):
     assert 'trtllmd_slot_wake_seconds{slot="' in node.api("GET", "/metrics").text
 
 
+def test_health_checks_neither_wake_a_slot_nor_keep_it_awake(node, guest):
+    slot = guest(on_demand={"idle": "1s", "min_awake": 0})
+    node.start({"a": slot})
+    assert node.ctl("wait", "a").stdout == "a: sleeping\n"
+
+    def check():
+        assert get(slot["front"], "/health").status == 200
+
+    until(lambda: node.status()["daemon"]["haproxy_pid"], "HAProxy")
+    assert listening(slot["front"], "/v1/models").status == 503
+    with Load(check):
+        ready = node.api("GET", "/v1/slots/a/ready")
+        assert (ready.status, ready.json) == (200, {"state": "sleeping"})
+        pid = pid_behind(slot)
+        node.wait_state("a", "sleeping")
+        check()
+    assert not alive(pid) and node.slot("a")["on_demand"]["wakes"]["cold"] == 1
+    node.ctl("stop", "a")
+    assert get(slot["front"], "/health").status == 503
+    assert node.api("GET", "/v1/slots/a/ready").status == 503
+
+
 def test_a_checkpoint_keeps_the_process_through_an_upgrade(node, guest, cuda):
     slot = on_cuda(guest(sleep="checkpoint"))
     node.start({"a": slot})

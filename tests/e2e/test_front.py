@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.daemon.test_front import listening
 from tests.support.load import Load
 from tests.support.programs import program
 from tests.support.triton import check_grpc, check_http
@@ -47,6 +48,23 @@ def test_two_tritons_take_turns_on_the_same_gpus(node, triton):
     }
     node.start(slots, node={"haproxy": program("haproxy"), "virtual_gpus": 2})
     assert node.ctl("wait", "--all").returncode == 0
+    listening(fronts["a"]["http"], "/v2/health/ready")
+    for protocol, port in fronts["a"].items():
+        library = pytest.importorskip(f"tritonclient.{protocol}")
+        with library.InferenceServerClient(f"127.0.0.1:{port}") as client:
+            assert client.is_server_live() and client.is_server_ready()
+            index = client.get_model_repository_index()
+            names = (
+                [m["name"] for m in index] if protocol == "http" else [m.name for m in index.models]
+            )
+            assert names == ["sharded"] and client.is_model_ready("sharded")
+    assert node.slot("a")["state"] == "sleeping"
     for name, check in (("a", check_http), ("b", check_grpc), ("a", check_grpc)):
         check({"ports": fronts[name]})
         assert [slot["name"] for slot in node.status()["slots"] if slot["gpus"]] == [name]
+
+    node.ctl("stop", "a")
+    library = pytest.importorskip("tritonclient.utils")
+    for check in (check_http, check_grpc):
+        with pytest.raises(library.InferenceServerException, match="the model is stopped"):
+            check({"ports": fronts["a"]})

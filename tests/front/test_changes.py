@@ -191,7 +191,7 @@ def test_haproxy_runs_with_no_route_at_all(rig, a):
     rig.apply()
     assert refuses(route.port)
     until(lambda: rig.run(rig.haproxy.counts()) == {}, "the route to be forgotten")
-    assert {path.name for path in rig.folder.glob("*.sock")} == {"master.sock", "listeners.sock"}
+    assert {path.stem for path in rig.folder.glob("*.sock")} == {"master", "listeners", "answers"}
 
 
 def test_a_config_that_haproxy_refuses_leaves_the_last_one_serving(rig, a, b, monkeypatch):

@@ -121,8 +121,8 @@ def test_requests_and_errors_are_counted_and_the_fast_path_is_plain(rig, a):
     rig.start(route)
     assert ask(route.port, "/fail").status == 500
     assert set(dict(json.loads(ask(route.port, "/headers").text))) == USUAL_HEADERS
-    rig.wait_for(in_flight={"a.1": 0})
-    assert rig.counts() == Counts(in_flight={"a.1": 0}, requests=2, errors=1)
+    rig.wait_for(in_flight={"a.1": 0}, working=0)
+    assert rig.counts() == Counts(in_flight={"a.1": 0}, work=2, requests=2, errors=1)
     assert rig.worker().queues == {}  # the script notes every route that it has run for
 
 

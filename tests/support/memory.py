@@ -297,7 +297,8 @@ class MemoryProxy:
         for server, count in self.in_flight.items():
             if count and self._route_of.get(server, server.partition(".")[0]) == name:
                 own[server] = count
-        return Counts(self.waiting.get(name, 0), own, self.requests[name])
+        waiting, requests = self.waiting.get(name, 0), self.requests[name]
+        return Counts(waiting, own, waiting + sum(own.values()), work=requests, requests=requests)
 
     def request(self, name):
         self.requests[name] += 1

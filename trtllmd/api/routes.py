@@ -22,6 +22,7 @@ from trtllmd.node.errors import NotFound, Refused
 from trtllmd.node.node import Node
 from trtllmd.slot.machine import Phase
 from trtllmd.slot.slot import Slot
+from trtllmd.slot.stand_in import can_serve
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MOST_LOGS = 64
@@ -118,11 +119,11 @@ class Routes:
         return web.json_response(self._views.history(slot))
 
     async def _ready(self, request: web.Request) -> web.Response:
-        """For a replica set: whether any of it is ready."""
+        """For a replica set: whether any of it can serve. A slot that would wake can."""
         slots = self._node.slots.find([request.match_info["slot"]])
-        ready = any(slot.phase is Phase.READY for slot in slots)
-        state = "ready" if ready else slots[0].phase.state
-        return web.json_response({"state": state}, status=200 if ready else 503)
+        best = max(slots, key=lambda slot: (slot.phase is Phase.READY, can_serve(slot)))
+        status = 200 if can_serve(best) else 503
+        return web.json_response({"state": best.phase.state}, status=status)
 
     async def _metrics(self, request: web.Request) -> web.Response:
         await self._node.status.refresh()

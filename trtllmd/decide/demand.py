@@ -15,9 +15,9 @@ _FIRST_TRY_TO_EMPTY = 10.0
 class Demand:
     """A daemon that takes over begins anew, and so errs towards staying awake."""
 
-    active: float  # When it last had a request, or was asked for.
+    active: float  # When it last had work, or was asked for.
     is_busy: bool = True
-    requests: int = 0
+    work: int = 0
     waiting: int = 0
     asked_since: float | None = None
     wake_wished: bool = False  # by an operator
@@ -37,14 +37,14 @@ class Demand:
         self.asked_since = None
 
     def note_counts(self, counts: Counts | None, now: float) -> None:
-        """With no counts, it does not count as idle."""
+        """With no counts, it does not count as idle. Health checks and their like are no work."""
         self.is_busy = counts is None or bool(
-            counts.waiting or counts.requests != self.requests or any(counts.in_flight.values())
+            counts.waiting or counts.working or counts.work != self.work
         )
         if self.is_busy:
             self.active = now
         if counts:
-            self.requests, self.waiting = counts.requests, counts.waiting
+            self.work, self.waiting = counts.work, counts.waiting
 
     def note_state(self, lifecycle: Lifecycle, is_routed: bool, now: float) -> None:
         """`is_routed` says that it serves, and has passed the probe that its front waits for."""

@@ -18,11 +18,13 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from trtllmd.common.text import printable
+from trtllmd.front import passive
 from trtllmd.front.endpoints import GRPC, Address, Endpoint
 from trtllmd.front.routes import Route
 
 CONFIG, MAP, SCRIPT, MASTER = "haproxy.cfg", "routes.map", "room.lua", "master.sock"
 LENDER = "listeners.sock"  # where the worker lends its listeners for a move
+ANSWERS = "answers.sock"  # The script answers gRPC calls here.
 QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
 _MOVING = "moving-"
@@ -75,10 +77,27 @@ defaults
 # leaves. HAProxy takes back both when it ends, however it ends.
 backend rooms
     stick-table type string len {key_length} size 100k store conn_cur
+
+# A request that is not passive counts under work:ROUTE.
+backend work
+    stick-table type string len {key_length} size 100k store conn_cur,gpc0
+
+# A gRPC answer ends with trailers, which a script can send only as the bytes of HTTP/1.
+backend answers
+    option http-server-close
+    server script unix@{answers}
+
+frontend answers:script
+    mode tcp
+    bind unix@{answers} mode 600
+    tcp-request content use-service lua.answer_grpc
 """
 
 _ENDPOINT = """
 backend {backend}
+    acl passive var(txn.passive) -m found
+    http-request track-sc2 str(work:{route}) table work unless passive
+    http-request sc-inc-gpc0(2) unless passive
     # With a maxconn here, be_conn_free is -1 just when a real server is up.
     server {queue} {to_queue} backup maxconn 1000000
 {servers}
@@ -86,16 +105,22 @@ listen room:{backend}
     bind unix@{socket} mode 600{proto}
     acl refused var(txn.reason) -m found
     acl chunked req.hdr_cnt(transfer-encoding) gt 0
-    http-request set-var(txn.path) path
-    http-request track-sc0 str(in:{route}) table rooms
-    http-request lua.hold {route} {backend}
-    http-request track-sc1 str(out:{route}) table rooms
+    acl passive var(txn.passive) -m found
+    acl answered var(txn.status) -m found
+    acl skips var(txn.skips) -m found
+{classify}\
+{read_message}\
+    http-request lua.stand_in {route} {backend} if passive
+    http-request track-sc0 str(in:{route}) table rooms unless skips
+    http-request lua.hold {route} {backend} unless skips
+    http-request track-sc1 str(out:{route}) table rooms unless skips
     # In 2.6 and 2.8, a service stalls on a large chunked body.
     http-request {plain_refusal} if refused chunked
-    http-request use-service lua.refuse_{protocol} if refused
+    http-request use-service lua.reply_{protocol} if answered
     # HAProxy cuts the script short when the client has gone.
     http-request return status 503 unless {{ var(txn.waited) -m found }}
     http-request del-header trtllmd-waited
+    use_backend answers if {{ var(txn.message) -m found }}
     use_backend relay:{backend} if {{ stopping }}
     default_backend {backend}
 
@@ -109,10 +134,12 @@ _PLAIN_REFUSAL = (
     f"return status 503 {_JSON} lf-string %[var(txn.body)] hdr retry-after %[var(txn.retry_after)]"
 )
 
+_READ_MESSAGE = "    http-request wait-for-body time 10s if passive\n"
+
 _FRONT = """
 frontend front:{backend}
 {binds}\
-    http-request set-var(txn.path) path
+{classify}\
     acl long_url url,length gt 32768
     acl large_headers req.hdrs,length gt 81920
     acl large_headers req.hdr_cnt gt 1000
@@ -165,6 +192,7 @@ def render(
         # Without noreuseport, HAProxy would share a port that another HAProxy holds.
         sharing="# A new listener may overlap the one it replaces." if is_moving else "noreuseport",
         lender=LENDER,
+        answers=ANSWERS,
         script=SCRIPT,
         json=_JSON,
         key_length=max((len(endpoint.route) for endpoint in endpoints), default=0) + 8,
@@ -197,7 +225,9 @@ def server_arguments(endpoint: Endpoint, address: Address) -> str:
 
 def entries(routes: Iterable[Route], endpoints: Iterable[Endpoint]) -> dict[str, str]:
     """The map: how each route holds requests, and whose launch is at each server's address."""
-    found = {route.name: _terms(route) for route in routes}
+    found: dict[str, str] = {}
+    for route in routes:
+        found |= {route.name: _terms(route), **passive.entries(route)}
     for endpoint in endpoints:
         found |= {f"{endpoint.backend}/{at.label}": name for at, name in endpoint.servers.items()}
     return found
@@ -238,5 +268,7 @@ def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
         ),
         protocol=endpoint.protocol,
         plain_refusal=_PLAIN_REFUSAL,
+        classify=passive.RULES.format(route=endpoint.route, map=MAP),
+        read_message=_READ_MESSAGE if endpoint.protocol == GRPC else "",
         json=_JSON,
     )

@@ -28,7 +28,7 @@ from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
 from trtllmd.front import config, handover, silence, totals
-from trtllmd.front.config import CONFIG, LENDER, MAP, MASTER, SCRIPT, Config
+from trtllmd.front.config import ANSWERS, CONFIG, LENDER, MAP, MASTER, SCRIPT, Config
 from trtllmd.front.endpoints import Address, Endpoint, at_present, endpoints_of
 from trtllmd.front.listeners import obstacles, obstacles_to_moves
 from trtllmd.front.master import Master, Processes, Unsettled
@@ -297,7 +297,7 @@ class Haproxy:
                 self._replace(name, text)
 
     def _sweep(self, endpoints: Sequence[Endpoint]) -> None:
-        keep = {MASTER, LENDER, *(endpoint.socket for endpoint in endpoints)}
+        keep = {ANSWERS, MASTER, LENDER, *(endpoint.socket for endpoint in endpoints)}
         for path in self._folder.glob("*.sock"):
             if path.name not in keep:
                 path.unlink(missing_ok=True)

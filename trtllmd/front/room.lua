@@ -2,6 +2,7 @@
 
 local TICK = 50 -- ms
 local TOO_MANY = "too%20many%20requests%20are%20waiting%3A%20"
+local ASLEEP = "the%20model%20is%20asleep%2C%20and%20this%20request%20does%20not%20wake%20it"
 local routes = Map.new("routes.map", Map._str)
 local totals = {}
 
@@ -33,6 +34,11 @@ local function terms(route)
     local text = routes:lookup(route) or "0,0,1,no%20server%20is%20ready"
     local hold, most, retry_after, reason = text:match("^(%d+),(%d+),(%d+),(.*)$")
     return tonumber(hold), tonumber(most), retry_after, reason
+end
+
+local function total_of(route)
+    totals[route] = totals[route] or { refused = 0, waits = 0, ms = 0 }
+    return totals[route]
 end
 
 local function waiting(txn, route)
@@ -71,15 +77,66 @@ core.register_fetches("error", function(txn, status)
 end)
 
 local function refuse(txn, retry_after, reason)
+    txn:set_var("txn.status", 503)
     txn:set_var("txn.retry_after", retry_after)
     txn:set_var("txn.reason", reason)
     txn:set_var("txn.body", error_body(txn, 503, decoded(reason)))
 end
 
+local function hex(bytes)
+    return (bytes:gsub(".", function(byte)
+        return ("%02x"):format(byte:byte())
+    end))
+end
+
+local function has_key(txn, route)
+    local scheme, key = txn.sf:req_fhdr("authorization"):match("^(%a+) (.+)$")
+    if not key or scheme:lower() ~= "bearer" then
+        key = txn.sf:req_fhdr("x-api-key")
+    end
+    return routes:lookup(("key:%s@%s"):format(hex(txn.sc:sha1(key)), route)) ~= nil
+end
+
+local function answer_to(txn, route, is_grpc)
+    local path = txn:get_var("txn.path")
+    -- Five bytes frame a gRPC message.
+    local message = is_grpc and hex(txn.sf:req_body():sub(6, 1000)) or ""
+    return routes:lookup(("%s?%s@%s"):format(path, message, route)) or routes:lookup(path .. "@" .. route)
+end
+
+-- Keeps a passive request out of an on-demand route's room. passive.py describes the map's entries.
+core.register_action("stand_in", { "http-req" }, function(txn, route, backend)
+    local can_serve = routes:lookup("on-demand@" .. route)
+    if not can_serve then
+        return
+    end
+    txn:set_var("txn.skips", 1)
+    txn:set_var("txn.waited", 0)
+    if txn.f:be_conn_free(backend) == -1 or is_true(txn.f:stopping()) then
+        return
+    end
+    local is_grpc = backend:match("^grpc:")
+    local needs_key, body = (answer_to(txn, route, is_grpc) or ""):match("^(%d),(.*)$")
+    if can_serve == "0" or not body then
+        local _, _, retry_after, reason = terms(route)
+        local total = total_of(route)
+        total.refused = total.refused + 1
+        refuse(txn, retry_after, can_serve == "0" and reason or ASLEEP)
+    elseif needs_key == "1" and not has_key(txn, route) then
+        txn:set_var("txn.status", 401)
+        txn:set_var("txn.body", error_body(txn, 401, "the API key is missing or wrong"))
+    elseif is_grpc then
+        txn:set_var("txn.message", 1)
+        txn.http:req_set_header("trtllmd-answer", "=" .. body)
+    else
+        txn:set_var("txn.status", 200)
+        txn:set_var("txn.body", decoded(body))
+    end
+end, 2)
+
 -- Sets txn.reason to refuse the request, or txn.waited to let it go on.
 core.register_action("hold", { "http-req" }, function(txn, route, backend)
-    totals[route] = totals[route] or { refused = 0, waits = 0, ms = 0 }
-    local total = totals[route]
+    local total = total_of(route)
     -- The time that it has already waited in a worker that a reload replaced.
     local before = txn.sf:req_hdr("trtllmd-waited")
     local waited = #before < 12 and tonumber(before:match("^%d+$") or "") or 0
@@ -109,24 +166,40 @@ end, 2)
 
 -- Refusals are services, since HAProxy discards the rest of a request that a service has answered.
 -- `http-request return` would cut off a client that is still sending, before it hears the reason.
-core.register_service("refuse_http", "http", function(applet)
-    local body = applet:get_var("txn.body")
-    applet:set_status(503)
-    applet:add_header("content-type", "application/json")
+core.register_service("reply_http", "http", function(applet)
+    local body, retry_after = applet:get_var("txn.body") or "", applet:get_var("txn.retry_after")
+    applet:set_status(applet:get_var("txn.status"))
+    applet:add_header("content-type", body == "" and "text/plain; charset=utf-8" or "application/json")
     applet:add_header("x-content-type-options", "nosniff")
-    applet:add_header("retry-after", applet:get_var("txn.retry_after"))
+    if retry_after then
+        applet:add_header("retry-after", retry_after)
+    end
     applet:add_header("content-length", #body)
     applet:start_response()
     applet:send(body)
 end)
 
-core.register_service("refuse_grpc", "http", function(applet)
+core.register_service("reply_grpc", "http", function(applet)
     applet:set_status(200)
     applet:add_header("content-type", "application/grpc")
     applet:add_header("grpc-status", "14") -- UNAVAILABLE
     applet:add_header("grpc-message", applet:get_var("txn.reason"))
     applet:add_header("content-length", "0")
     applet:start_response()
+end)
+
+core.register_service("answer_grpc", "tcp", function(applet)
+    local message, line = "", nil
+    repeat
+        line = applet:getline()
+        message = line:match("^trtllmd%-answer: =(%S*)") or message
+    until #line <= 2
+    local frame = string.pack(">Bs4", 0, decoded(message))
+    local head = "HTTP/1.1 200 OK\r\ncontent-type: application/grpc\r\ntransfer-encoding: chunked"
+    applet:send(("%s\r\n\r\n%x\r\n"):format(head, #frame) .. frame .. "\r\n0\r\ngrpc-status: 0\r\n\r\n")
+    -- To close with a part of the request unread would reset the connection.
+    repeat
+    until applet:getline() == ""
 end)
 
 core.register_cli({ "show", "rooms" }, "show rooms : totals of the waiting rooms", function(applet)

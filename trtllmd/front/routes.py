@@ -22,6 +22,23 @@ class Server:
 
 
 @dataclass(frozen=True)
+class Answer:
+    path: str
+    body: bytes  # This is JSON, a gRPC message, or nothing.
+    needs_key: bool = False
+    message: bytes = b""  # If this is given, only a gRPC call with this message gets the answer.
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """What an on-demand route tells passive requests while it has no server."""
+
+    can_serve: bool  # If it can't, they all get a 503.
+    answers: tuple[Answer, ...] = ()
+    keys: tuple[str, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
 class Route:
     """With no server, a request waits for `hold` seconds if the route `holds`. Then it gets a 503
     with `reason`. It also waits while all servers that are listed refuse connections."""
@@ -36,15 +53,18 @@ class Route:
     reason: str
     retry_after: int
     most_waiting: int = MOST_WAITING
+    stand_in: StandIn | None = None  # Without one, a passive request waits as any other does.
 
 
 @dataclass(frozen=True)
 class Counts:
-    """Of one route, HTTP and gRPC together. All but the first two only grow."""
+    """Of one route, HTTP and gRPC together. All but the first three only grow."""
 
     waiting: int = 0
     # By server name. One that was taken out is here until it has no request left.
     in_flight: dict[str, int] = field(default_factory=dict)
+    working: int = 0  # These requests are not passive, and wait or are in flight.
+    work: int = 0  # This grows with every request that is not passive.
     requests: int = 0
     errors: int = 0  # a server answered 5xx, or broke off
     refused: int = 0  # the front itself answered 503, or UNAVAILABLE

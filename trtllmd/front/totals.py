@@ -46,6 +46,8 @@ def counts(by_worker: ByWorker, workers: Sequence[Worker]) -> dict[str, Counts]:
         route: Counts(
             waiting=sum(waiting(worker.tracked, route) for worker in workers),
             in_flight=dict(servers),
+            working=sum(_working(worker, route) for worker in workers),
+            work=totals[route]["work"],
             requests=totals[route]["requests"],
             errors=totals[route]["errors"] + totals[route]["dropped"],
             refused=totals[route]["refused"],
@@ -56,10 +58,20 @@ def counts(by_worker: ByWorker, workers: Sequence[Worker]) -> dict[str, Counts]:
     }
 
 
+def _working(worker: Worker, route: str) -> int:
+    if worker.work is not None:
+        return worker.work.get(route, (0, 0))[1]
+    return sum(_number(row, "scur") for at, row in worker.servers.items() if route_of(at) == route)
+
+
 def _totals(worker: Worker, before: Totals) -> Totals:
     totals: Totals = defaultdict(Counter)
     for backend, row in worker.fronts.items():
         totals[route_of(backend)].update(requests=_number(row, "req_tot"))
+        if worker.work is None:
+            totals[route_of(backend)].update(work=_number(row, "req_tot"))
+    for route, (so_far, _) in (worker.work or {}).items():
+        totals[route].update(work=so_far)
     for server, row in worker.servers.items():
         errors = sum(_number(row, key) for key in ("hrsp_5xx", "eresp", "econ"))
         totals[route_of(server)].update(errors=errors)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from trtllmd.front import config
+from trtllmd.front import config, passive
 from trtllmd.front.config import MAP, QUEUE, Shape
 from trtllmd.front.endpoints import GRPC, HTTP, Endpoint
 from trtllmd.front.master import Master, Unsettled
@@ -16,12 +16,14 @@ _QUESTIONS = (
     "show stat -1 2 -1",  # the backends again
     f"show map {MAP}",
     "show table rooms",
+    "show table work",
     "show rooms",
     "show info",
 )
 _TABLE = re.compile(r"^# (pxname,.*\n(?:.+\n)*)", re.MULTILINE)
 _ENTRY = re.compile(r"^0x[0-9a-f]+ (\S+) (\S+)$", re.MULTILINE)
 _TRACKED = re.compile(r"^0x[0-9a-f]+: key=(\S+) .*conn_cur=(\d+)", re.MULTILINE)
+_WORK = re.compile(r"^0x[0-9a-f]+: key=work:(\S+) .*gpc0=(\d+) .*conn_cur=(\d+)", re.MULTILINE)
 _QUEUE = re.compile(r"^room (\S+) (\d+) (\d+) (\d+)$", re.MULTILINE)
 _FIELD = re.compile(r'^(born|Version|Stopping|description):? "?([^\s"]+)"?$', re.MULTILINE)
 _REMOVED = config.terms(0, 0, 1, "this front was removed")
@@ -41,6 +43,9 @@ class Worker:
     servers: dict[str, Row]  # by BACKEND/SERVER, without the queues
     tracked: dict[str, int]
     queues: dict[str, tuple[int, ...]]  # by route: refused, waits, milliseconds
+    # By route, these are the requests that are not passive: so far, and now. A worker that the last
+    # release started does not tell them apart, and has None.
+    work: dict[str, tuple[int, int]] | None
 
 
 async def read_worker(master: Master, pid: int) -> Worker:
@@ -62,6 +67,7 @@ async def read_worker(master: Master, pid: int) -> Worker:
             backends[proxy] = row, again[proxy]
         elif kind in (HTTP, GRPC) and name != QUEUE:
             servers[f"{proxy}/{name}"] = row
+    work = {route: (int(so_far), int(now)) for route, so_far, now in _WORK.findall(text)}
     return Worker(
         identity=f"{pid}@{fields['born']}",
         version=tuple(map(int, re.findall(r"\d+", fields["Version"])[:2])),
@@ -73,6 +79,7 @@ async def read_worker(master: Master, pid: int) -> Worker:
         servers=servers,
         tracked=_tracked(text),
         queues={route: tuple(map(int, rest)) for route, *rest in _QUEUE.findall(text)},
+        work=work if "# table: work" in text else None,
     )
 
 
@@ -128,6 +135,12 @@ def corrections(
                 yield f"enable server {server}"
     for route in sorted({route_of(backend) for backend in worker.backends}):
         yield from enter(route, entries.get(route, _REMOVED))
+    # A key that no longer holds is gone before an answer changes.
+    for key in filter(passive.is_entry, worker.entries):
+        if key not in entries:
+            yield f"del map {MAP} {key}"
+    for key in filter(passive.is_entry, entries):
+        yield from enter(key, entries[key])
     for server, row in worker.servers.items():
         if server not in wanted and not _is_out(row):
             yield f"disable server {server}"

@@ -16,6 +16,7 @@ from trtllmd.slot.copy import Copy
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import SERVING, Phase
 from trtllmd.slot.slot import Slot
+from trtllmd.slot.stand_in import stand_in_for
 from trtllmd.state.records import Goal
 
 _RETRY_AFTER = 5
@@ -121,6 +122,7 @@ def route_of(name: str, front: Front, members: Iterable[Slot], closed: Collectio
         or any(s.lifecycle.finished for s in staying if front.is_changing),
         reason=reason,
         retry_after=retry_after,
+        stand_in=stand_in_for(members),
     )
 
 

@@ -1,0 +1,61 @@
+"""What the front of an on-demand slot is told to answer. These run on a virtual clock."""
+
+import json
+
+import pytest
+
+from tests.support.simulation import slot
+
+
+def stand_in(sim, settings):
+    sim.start({"a": settings | {"front": 9000, "on_demand": True}})
+    sim.until_state("a", "sleeping")
+    sim.sleep(1)
+    return sim.proxy.routes["a"].stand_in
+
+
+def listed(found):
+    for answer in found.answers:
+        if answer.path.endswith("/v1/models"):
+            assert answer.needs_key == bool(found.keys)
+            return [model["id"] for model in json.loads(answer.body)["data"]], found.keys
+    return None
+
+
+@pytest.mark.parametrize(
+    ("runtime", "more", "expected"),
+    [
+        ("vllm", {}, (["org/model"], ())),
+        ("vllm", {"env": {"VLLM_API_KEY": "k,1"}}, (["org/model"], ("k,1",))),
+        (
+            "vllm",
+            {"args": ["--served-model-name", "x", "{name}", "--api-key", "k1", "k2", "-O3"]},
+            (["x", "a"], ("k1", "k2")),
+        ),
+        ("vllm", {"args": ["--middleware=own.guard"]}, None),
+        ("vllm", {"args": ["--lora-modules", "x=y"]}, None),
+        ("vllm", {"health": {"headers": {"X-Token": "t"}}}, None),
+        ("llama-cpp", {"args": ["-a", "x", "--api-key", "k1,k2"]}, (["x"], ("k1", "k2"))),
+        ("llama-cpp", {"args": ["--api-key-file", "keys"]}, None),
+    ],
+)
+def test_models_are_listed_only_if_the_config_tells_which_and_to_whom(sim, runtime, more, expected):
+    settings = {"runtime": runtime, "executable": "true", "model": "org/model"}
+    assert listed(stand_in(sim, settings | more)) == expected
+
+
+def test_a_slot_can_serve_while_it_sleeps_or_wakes_but_not_once_it_fails(sim):
+    def can_serve():
+        sim.sleep(1)
+        return sim.proxy.routes["a"].stand_in.can_serve
+
+    assert listed(stand_in(sim, slot(restart={"max_failures": 1}))) is None
+    assert can_serve()
+    sim.proxy.request("a")
+    sim.until_state("a", "starting")
+    assert can_serve()
+    sim.until_state("a", "ready")
+    sim.group("a").exit(3)
+    assert not can_serve()
+    sim.act("stop", "a")
+    assert not can_serve()

@@ -1,0 +1,130 @@
+"""What a front may say for an on-demand slot that has no server, going by its config. No I/O.
+
+It says only what the server would. Where the config does not tell, there is no answer.
+"""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+
+from trtllmd.front.routes import Answer, StandIn
+from trtllmd.runtimes.assemble import options
+from trtllmd.runtimes.spec import LaunchSpec
+from trtllmd.slot.machine import ASLEEP, Phase
+from trtllmd.slot.slot import Slot
+
+_MORE_HEALTH_PATHS = {
+    "vllm": ("/ping",),
+    "sglang": ("/health_generate",),
+    "trtllm-serve": ("/health_generate",),
+    "llama-cpp": ("/v1/health",),
+}
+_NAME_FLAGS = ("--served-model-name", "--served_model_name")
+# With any of these, only the server knows what it lists, or to whom.
+_UNKNOWN_LIST = ("middleware", "lora_modules", "lora_paths")
+_UNKNOWN_REPOSITORY = (
+    "--model-control-mode",
+    "--http-restricted-api",
+    "--grpc-restricted-protocol",
+)
+_TRITON = "/inference.GRPCInferenceService"
+_YES = b"\x08\x01"  # This protobuf message has true, or SERVING, as its first field.
+
+
+def can_serve(slot: Slot) -> bool:
+    """Says whether the slot is ready, or would be for a request that waits for it to wake."""
+    lifecycle = slot.lifecycle
+    if slot.phase is Phase.READY:
+        return True
+    if slot.leaving or not (slot.blueprint.settings.on_demand and slot.wanted):
+        return False
+    is_troubled = lifecycle.failures or slot.phase in (Phase.UNHEALTHY, Phase.BACKOFF, Phase.FAILED)
+    return slot.phase in ASLEEP or not (is_troubled or lifecycle.needs_operator)
+
+
+def stand_in_for(slots: Sequence[Slot]) -> StandIn | None:
+    """Returns what the front of these replicas answers itself, or None if they are always on."""
+    slot = next((one for one in slots if not one.leaving), None)
+    if slot is None or slot.blueprint.settings.on_demand is None:
+        return None
+    runtime, probes = slot.current.settings.runtime, slot.spec.probes
+    paths = probes.ready_path, probes.live_path, *_MORE_HEALTH_PATHS.get(runtime, ())
+    body = b'{"status":"ok"}' if runtime == "llama-cpp" else b""
+    answers = [Answer(path.partition("?")[0], body) for path in paths if path]
+    if probes.progress and probes.progress.port == probes.port:
+        answers.append(Answer(probes.progress.path, b""))  # With no server, there are no samples.
+    keys = _keys(slot.spec)
+    if runtime == "triton":
+        answers += _triton_answers(slot)
+    elif runtime != "command" and keys is not None:
+        answers += _model_list(slot, needs_key=bool(keys))
+    return StandIn(any(map(can_serve, slots)), tuple(answers), tuple(keys or ()))
+
+
+def _keys(spec: LaunchSpec) -> list[str] | None:
+    """Returns the API keys that the server takes, or None if they are in a file."""
+    sources = spec.api_key
+    if sources.text_file or sources.yaml_file:
+        return None
+    keys = _values(spec.argv, "--api-key", "--api_key") if sources.value else []
+    if sources.variables and not keys:
+        keys = list(filter(None, map(spec.environment(os.environ).get, sources.variables)))
+    keys = keys or list(filter(None, [sources.value]))
+    return [one for key in keys for one in key.split(",") if one] if sources.are_lists else keys
+
+
+def _model_list(slot: Slot, *, needs_key: bool) -> Iterator[Answer]:
+    settings, spec, facts = slot.current.settings, slot.spec, slot.current.survey.facts
+    flags = {word.partition("=")[0].lstrip("-").replace("-", "_") for word in settings.args}
+    is_guarded_otherwise = settings.health.headers and not needs_key
+    if is_guarded_otherwise or not flags.union(facts.option_keys).isdisjoint(_UNKNOWN_LIST):
+        return
+    names, model, prefix = _values(spec.argv, *_NAME_FLAGS), facts.path or "", ""
+    if settings.runtime == "llama-cpp":
+        alias = options.last(spec.argv, "--alias", "-a") or spec.env.get("LLAMA_ARG_ALIAS", "")
+        names, prefix = alias.split(",")[:1], options.last(spec.argv, "--api-prefix") or ""
+        model = os.path.basename(model) if model.endswith(".gguf") else model
+    elif settings.runtime == "trtllm-serve" and facts.resolved:
+        model = os.path.basename(model)
+    if not any(names) and "served_model_name" in facts.option_keys:
+        return
+    owner = settings.runtime.replace("-", "")
+    data = [
+        {"id": name, "object": "model", "created": 0, "owned_by": owner}
+        for name in (names if any(names) else [model])
+    ]
+    body = json.dumps({"object": "list", "data": data}).encode()
+    yield Answer(f"{prefix}/v1/models", body, needs_key=needs_key)
+
+
+def _triton_answers(slot: Slot) -> Iterator[Answer]:
+    for path in (f"{_TRITON}/ServerLive", f"{_TRITON}/ServerReady", "/grpc.health.v1.Health/Check"):
+        yield Answer(path, _YES)
+    names = sorted(model.name for model in slot.current.survey.facts.models)
+    if not names or any(options.find(slot.current.settings.args, *_UNKNOWN_REPOSITORY)):
+        return
+    for name in names:
+        yield Answer(f"/v2/models/{name}/ready", b"")
+        yield Answer(f"{_TRITON}/ModelReady", _YES, message=_field(1, name.encode()))
+    index = [{"name": name, "state": "READY"} for name in names]
+    yield Answer("/v2/repository/index", json.dumps(index).encode())
+    models = (_field(1, _field(1, name.encode()) + _field(3, b"READY")) for name in names)
+    yield Answer(f"{_TRITON}/RepositoryIndex", b"".join(models))
+
+
+def _field(number: int, content: bytes) -> bytes:
+    """Encodes a protobuf field that holds a string or a message."""
+    head, length = bytearray([number << 3 | 2]), len(content)
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*head, length]) + content
+
+
+def _values(argv: Sequence[str], *flags: str) -> list[str]:
+    """Returns the words that the last of these flags takes, as argparse does for a list."""
+    for option in reversed([*options.find(argv, *flags)]):
+        rest = argv[option.span.stop :] if len(option.span) > 1 else ()
+        return [option.value, *itertools.takewhile(lambda word: not word.startswith("-"), rest)]
+    return []

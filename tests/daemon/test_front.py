@@ -84,6 +84,23 @@ def test_it_outlasts_the_daemon_comes_back_if_killed_and_ends_with_a_shutdown(no
     assert node.stop() == 0 and not alive(last)
 
 
+def test_a_replica_that_fails_a_request_is_probed_at_once_and_gets_no_more(node, port):
+    seldom = {
+        "interval": "1h",
+        "failures": 1000,
+        "inference": server.INFERENCE | {"interval": "1h"},
+    }
+    slots = node.run({"a": server.slot(front=port, replicas=2, health=seldom)})
+    listening(port)
+    pids = {slot["pid"] for slot in slots.values()}
+    until(lambda: {get(port).json["pid"] for _ in range(4)} == pids, "both replicas")
+    get(slots["a-1"]["ports"]["http"], "/control/infer?mode=fail")
+    until(lambda: get(port).status == 500, "an error")
+    node.wait_state("a-1", "unhealthy")
+    node.ctl("start", "a-2")  # A command returns once the front is in step.
+    assert {get(port).json["pid"] for _ in range(10)} == {slots["a-2"]["pid"]}
+
+
 def test_another_front_comes_and_goes_beside_a_request(node, port):
     slots, other, gate = (
         {"a": server.slot(front=port), "b": server.slot()},

@@ -28,6 +28,7 @@ class Daemon:
         folders = {f"{name}_dir": str(rig.top / f"{name}s") for name in ("runtime", "state", "log")}
         self._rig, self._node = rig, NodeSettings(**folders, haproxy=rig.executable)
         self.paths, self.tasks, self.errors = Paths(self._node), None, []
+        self.erring = []
         self.paths.private.mkdir(parents=True)
         self.paths.events.parent.mkdir()
 
@@ -41,7 +42,7 @@ class Daemon:
         self.proxy = HaproxyProcess(
             None, ContainerBackend(), config, self.paths, store, events, tasks, self._rig.top.name
         )
-        self.proxy.begin(lambda: None)
+        self.proxy.begin(lambda: None, self.erring.append)
 
     def serve(self, *routes):
         self._rig.run(self.proxy.serve(routes))
@@ -90,6 +91,30 @@ def test_a_stream_outlasts_the_last_front_a_new_daemon_and_the_next_front(rig, d
     until(lambda: daemon.in_flight() == {}, "the stream's end")
     rig.run(daemon.proxy.stop(PATIENCE))
     assert (daemon.proxy.pid, alive(pid)) == (None, False)
+
+
+def test_each_daemon_hears_of_the_servers_errors_and_of_nothing_else(rig, daemon, a, b, key):
+    def heard(count):
+        until(lambda: rig.run(asyncio.sleep(0.01)) or len(daemon.erring) >= count, "the reports")
+        return daemon.erring
+
+    route, other = rig.route(a, grpc=True), rig.route(b, name="other")
+    daemon.serve(route, other, stopped := rig.route(name="stopped", holds=False))
+    channel = rig.channel(route.grpc_port)
+    assert (ask(route.port).status, ask(stopped.port).status) == (200, 503)
+    assert channel.unary_unary("/t/Fail").future(b"", PATIENCE).code().name == "NOT_FOUND"
+    rig.stream(route.port, key)
+    rig.send(route.port, f"/gate/{key}")
+    until(lambda: daemon.in_flight() == {"a.1": 2}, "the requests")
+    rig.close_connections()
+    until(lambda: daemon.in_flight() == {}, "their end")
+    assert ask(other.port, "/fail").status == 500
+    assert heard(1) == ["b.1"]
+
+    rig.run(daemon.begin())
+    daemon.serve(route, other, stopped)
+    assert channel.unary_unary("/t/Crash").future(b"", PATIENCE).code().name == "INTERNAL"
+    assert heard(2) == ["b.1", "a.1"]
 
 
 def test_a_silent_stream_of_a_front_that_is_gone_can_be_closed(rig, daemon, a, key):

@@ -7,7 +7,7 @@
 /flood      an answer with no end      /ANY/hang-up  closes the connection
 /peer       the caller's port          /headers  the request's headers
 
-gRPC, of plain bytes: /t/Name, Digest, Fail, Gate and Events (given a KEY), Echo (a stream).
+gRPC, of plain bytes: /t/Name, Digest, Fail, Crash, Gate and Events (given a KEY), Echo (a stream).
 """
 
 import asyncio
@@ -76,6 +76,9 @@ async def serve_grpc(port):
     async def fail(request, context):
         await context.abort(grpc.StatusCode.NOT_FOUND, "no such model")
 
+    async def crash(request, context):
+        await context.abort(grpc.StatusCode.INTERNAL, "the engine is dead")
+
     async def digest(request, context):
         return hashlib.sha256(request).hexdigest().encode()
 
@@ -92,6 +95,7 @@ async def serve_grpc(port):
         "Name": grpc.unary_unary_rpc_method_handler(name),
         "Gate": grpc.unary_unary_rpc_method_handler(gate),
         "Fail": grpc.unary_unary_rpc_method_handler(fail),
+        "Crash": grpc.unary_unary_rpc_method_handler(crash),
         "Digest": grpc.unary_unary_rpc_method_handler(digest),
         "Events": grpc.unary_stream_rpc_method_handler(events),
         "Echo": grpc.stream_stream_rpc_method_handler(echo),

@@ -251,8 +251,8 @@ class MemoryProxy:
     def routes(self):
         return self.tables[-1][1] if self.pid else {}
 
-    def begin(self, on_end):
-        pass
+    def begin(self, on_end, on_error):
+        self.report_error = on_error
 
     def _hear(self):
         if time.monotonic() < self.deaf_until:

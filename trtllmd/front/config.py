@@ -25,6 +25,7 @@ from trtllmd.front.routes import Route
 CONFIG, MAP, SCRIPT, MASTER = "haproxy.cfg", "routes.map", "room.lua", "master.sock"
 LENDER = "listeners.sock"  # where the worker lends its listeners for a move
 ANSWERS = "answers.sock"  # The script answers gRPC calls here.
+ERRORS = "errors.sock"  # The daemon hears here of the servers' errors.
 QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
 _MOVING = "moving-"
@@ -51,6 +52,8 @@ global
 defaults
     mode http
     balance leastconn
+    log unix@{errors} format raw daemon
+    log-format "%b/%s %ST"
     # Only a connection that was never made is tried again, so no request is sent twice.
     retry-on conn-failure
     retries 10
@@ -86,11 +89,6 @@ backend work
 backend answers
     option http-server-close
     server script unix@{answers}
-
-frontend answers:script
-    mode tcp
-    bind unix@{answers} mode 600
-    tcp-request content use-service lua.answer_grpc
 """
 
 _ENDPOINT = """
@@ -98,6 +96,10 @@ backend {backend}
     acl passive var(txn.passive) -m found
     http-request track-sc2 str(work:{route}) table work unless passive
     http-request sc-inc-gpc0(2) unless passive
+    # Only errors are logged. Those of gRPC are UNKNOWN, INTERNAL and UNAVAILABLE.
+    acl failed status ge 500
+    acl failed res.hdr_val(grpc-status) 2 13 14
+    http-response set-log-level silent unless failed
     # With a maxconn here, be_conn_free is -1 just when a real server is up.
     server {queue} {to_queue} backup maxconn 1000000
 {servers}
@@ -193,6 +195,7 @@ def render(
         sharing="# A new listener may overlap the one it replaces." if is_moving else "noreuseport",
         lender=LENDER,
         answers=ANSWERS,
+        errors=ERRORS,
         script=SCRIPT,
         json=_JSON,
         key_length=max((len(endpoint.route) for endpoint in endpoints), default=0) + 8,
@@ -213,12 +216,12 @@ def server_arguments(endpoint: Endpoint, address: Address) -> str:
     """The same in the config and for `add server`.
 
     The daemon judges health. Here one refused connection takes a server out, and it is checked
-    only until it listens again. Idle connections are closed within a few seconds, before the server
-    would close one under a request: uvicorn and llama.cpp do so after five.
+    only until it listens again. Idle connections are closed within a fraction of a second, long
+    before the server would close one under a request: gunicorn does so after two seconds.
     """
     return (
         f"{address}{_proto(endpoint)} check inter 1h fastinter 100ms downinter 100ms rise 1 fall 1"
-        " observe layer4 error-limit 1 on-error mark-down pool-purge-delay 250ms"
+        " observe layer4 error-limit 1 on-error mark-down pool-purge-delay 20ms"
         " pool-max-conn -1"  # the default in a config, but 2.6 gives an added server 0
     )
 

@@ -28,8 +28,9 @@ from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
 from trtllmd.front import config, handover, silence, totals
-from trtllmd.front.config import ANSWERS, CONFIG, LENDER, MAP, MASTER, SCRIPT, Config
+from trtllmd.front.config import ANSWERS, CONFIG, ERRORS, LENDER, MAP, MASTER, SCRIPT, Config
 from trtllmd.front.endpoints import Address, Endpoint, at_present, endpoints_of
+from trtllmd.front.error_reports import ErrorReports
 from trtllmd.front.listeners import obstacles, obstacles_to_moves
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.program import locate, unfit
@@ -57,8 +58,10 @@ _SCRIPT = Path(__file__).with_name(SCRIPT).read_text(encoding="utf-8")
 
 
 class Haproxy:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, on_error: Callable[[str], None] | None = None) -> None:
+        """`on_error` hears the name of a server each time that it gives a client an error."""
         self._folder = folder.absolute()
+        self._reports = on_error and ErrorReports(self._folder, on_error)
         self._calls = FolderCalls(str(folder))
         self._master = Master(self._folder, self._calls)
         self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
@@ -90,6 +93,7 @@ class Haproxy:
         endpoints = endpoints_of(routes)
         entries = config.entries(routes, endpoints)
         async with self._turn:
+            await self._hear_errors(endpoints)
             blocked = await _settled(lambda: self._apply(endpoints, entries), _START)
         if blocked:
             raise FrontError(next(iter(blocked.values())), _by_route(blocked))
@@ -118,6 +122,17 @@ class Haproxy:
             async with self._turn:
                 return await may_have_waiting(self._master)
         return True
+
+    def close(self) -> None:
+        if self._reports:
+            self._reports.close()
+
+    async def _hear_errors(self, endpoints: Sequence[Endpoint]) -> None:
+        if reports := self._reports:
+            reports.follow(endpoints)
+            if not reports.is_listening:
+                with suppress(FrontError):  # The next change of routes tries again.
+                    reports.listen(await self._off_loop(reports.bind))
 
     async def _processes(self) -> Processes:
         """After a failed reload, 3.2 lists the worker that still serves as an old one."""
@@ -297,7 +312,7 @@ class Haproxy:
                 self._replace(name, text)
 
     def _sweep(self, endpoints: Sequence[Endpoint]) -> None:
-        keep = {ANSWERS, MASTER, LENDER, *(endpoint.socket for endpoint in endpoints)}
+        keep = {ANSWERS, ERRORS, MASTER, LENDER, *(endpoint.socket for endpoint in endpoints)}
         for path in self._folder.glob("*.sock"):
             if path.name not in keep:
                 path.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.slot import Slot
+from trtllmd.slot.suspects import Suspects
 from trtllmd.state.warnings import Warnings
 
 _TOPIC = "front"
@@ -42,6 +43,7 @@ class Fronts:
         self.troubles: dict[str, str] = {}  # why a front does not listen
         self.closed = frozenset[str]()
         self._is_stale, self._turn = asyncio.Event(), asyncio.Lock()
+        self._suspects = Suspects(tasks, self._is_stale.set)
         self._job: asyncio.Task[None] | None = None
         self._listeners: list[Callable[[], None]] = []
         self._is_closed = False
@@ -52,7 +54,7 @@ class Fronts:
         self._unlisted_at, self._counted_at = math.inf, 0
 
     def begin(self) -> None:
-        self.proxy.begin(self._is_stale.set)
+        self.proxy.begin(self._is_stale.set, self._on_error)
         self._slots.watch(self._on_change)
         self._on_change(None)
 
@@ -126,9 +128,19 @@ class Fronts:
                     await asyncio.sleep(_BEFORE_RETRY)
                     await self._serve()
 
-        if self._job and (launch.record.blueprint.settings.front or self.requests_of(launch) != 0):
+        if not launch.group.running:  # The next launch may listen on its port while it loads.
+            if self._job and server_name(launch) in self._listed:
+                await first(asyncio.shield(self._tasks.spawn(self._serve)), timeout=seconds)
+        elif self._job and (
+            launch.record.blueprint.settings.front or self.requests_of(launch) != 0
+        ):
             await first(until_idle(), timeout=max(seconds, 0))
         return left
+
+    def _on_error(self, server: str) -> None:
+        slot = self._slots.get(server.rpartition(".")[0])
+        if slot and slot.launch and server_name(slot.launch) == server:
+            self._suspects.note_error(slot)
 
     def _on_change(self, slot: Slot | None) -> None:
         self._is_stale.set()
@@ -189,5 +201,5 @@ class Fronts:
         for front in fronts:
             slots = (slot for name in front.sets for slot in members.get(name, ()))
             name = names[front.port]
-            routes[name] = route_of(name, front, slots, self.closed)
+            routes[name] = route_of(name, front, slots, self.closed, self._suspects)
         return routes

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -29,6 +30,7 @@ LOG_NAME = "_front"  # no slot's
 _DEAF_FOR = 15.0
 _RELOAD_GAP = 0.5  # the master binds its socket anew
 _LIVED_LONG_ENOUGH = 2.0
+_HARMLESS = re.compile("expired timeout|in logger")  # A client gave up, or the daemon was away.
 
 
 class Proxy(Protocol):
@@ -37,8 +39,8 @@ class Proxy(Protocol):
     @property
     def pid(self) -> int | None: ...
 
-    def begin(self, on_end: Callable[[], None]) -> None:
-        """Adopt the one that runs, if any. `on_end` hears when it has ended."""
+    def begin(self, on_end: Callable[[], None], on_error: Callable[[str], None]) -> None:
+        """Adopts any that runs. The callbacks hear of its end, and of each error of a server."""
 
     async def serve(self, routes: Sequence[Route]) -> None:
         """Starts it if a route needs it. With none, its requests go on. Raises FrontError."""
@@ -84,8 +86,9 @@ class HaproxyProcess:
     def pid(self) -> int | None:
         return self._group.child.pid if self._group and self._group.child else None
 
-    def begin(self, on_end: Callable[[], None]) -> None:
-        self._on_end = on_end
+    def begin(self, on_end: Callable[[], None], on_error: Callable[[str], None]) -> None:
+        self._on_end, self._on_error = on_end, on_error
+        self._haproxy = Haproxy(self._paths.front_folder, on_error)
         running = self._backend.find_running({self._label: os.devnull}).get(self._label)
         identity = running[0] if running else self._found.group if self._found else None
         if identity and (group := self._backend.adopt(identity)):
@@ -227,7 +230,8 @@ class HaproxyProcess:
     def _forget(self) -> None:
         self._store.discard(self._paths.front)
         self._group, self._is_stopping, self._deaf_since, self._served = None, False, None, None
-        self._haproxy = Haproxy(self._paths.front_folder)
+        self._haproxy.close()
+        self._haproxy = Haproxy(self._paths.front_folder, self._on_error)
 
     def _follow(self, group: Group) -> None:
         async def follow() -> None:
@@ -254,8 +258,8 @@ class HaproxyProcess:
 
 def _how_it_ended(group: Group) -> str:
     status, lines = group.status(), group.last_words().decode(errors="replace").splitlines()
-    alerts = (line for line in lines[-20:] if "[ALERT]" in line and "expired timeout" not in line)
-    alert = next(alerts, "").partition(" : ")[2]  # Lua reports each client that gave up as one
+    alerts = (line for line in lines[-20:] if "[ALERT]" in line and not _HARMLESS.search(line))
+    alert = next(alerts, "").partition(" : ")[2]
     code = status.returncode
     how = "was killed" if code is None or code < 0 else f"exited with status {code}"
     said = status.error or alert

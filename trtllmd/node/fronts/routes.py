@@ -17,6 +17,7 @@ from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import SERVING, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.slot.stand_in import stand_in_for
+from trtllmd.slot.suspects import Doubt, Suspects
 from trtllmd.state.records import Goal
 
 _RETRY_AFTER = 5
@@ -87,17 +88,19 @@ def route_names(
     return names
 
 
-def route_of(name: str, front: Front, members: Iterable[Slot], closed: Collection[str]) -> Route:
+def route_of(
+    name: str, front: Front, members: Iterable[Slot], closed: Collection[str], suspects: Suspects
+) -> Route:
     """Clients are told only the state, because a slot's reason may quote another client."""
     settings, members = front.settings.front, list(members)
     assert settings
     staying = [slot for slot in members if not slot.leaving]
     up = [slot for slot in staying if is_routable(slot.active) and slot.name not in closed]
     up = [slot for slot in up if not (slot.health and slot.health.loss)]
+    up = [slot for slot in up if suspects.doubt(slot) is not Doubt.DEAD]
     # One that fails its probes is better than none.
-    chosen = [
-        slot for slot in up if slot.phase is Phase.READY and not slot.active.proof.has_failed
-    ] or up
+    well = [slot for slot in up if slot.phase is Phase.READY and not slot.active.proof.has_failed]
+    chosen = [slot for slot in well if suspects.doubt(slot) is Doubt.NONE] or well or up
     # A slot that fails during a change is about to get its last good version back.
     coming = [s for s in staying if s.wanted and (s.phase is not Phase.FAILED or front.is_changing)]
     shown = next(iter(coming or members), None)

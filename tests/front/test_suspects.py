@@ -1,0 +1,97 @@
+"""Servers that give a front's clients errors. These run on a virtual clock."""
+
+import asyncio
+
+import pytest
+
+from tests.support.scenes import run, web
+
+ALL = ["web-1", "web-2", "web-3"]
+SELDOM = {"interval": "1h", "inference": {"path": "/infer", "interval": "1h"}}
+
+
+def routed(sim):
+    sim.sleep(0.3)
+    return sorted(one.name.partition(".")[0] for one in sim.proxy.routes["web"].servers)
+
+
+def report(sim, name, times=1):
+    async def errors():
+        for _ in range(times):
+            sim.proxy.report_error(f"{name}.1")
+
+    sim.wait(errors())
+
+
+def test_a_replica_is_probed_at_its_first_error_and_is_out_until_it_passes(sim):
+    run(sim, web("--v=1", replicas=3, health=SELDOM | {"failures": 100}))
+    sim.group("web-2").flags["infer"] = "500"
+    assert routed(sim) == ALL
+    report(sim, "web-2")
+    assert (routed(sim), sim.state("web-2")) == (["web-1", "web-3"], "unhealthy")
+    sim.group("web-2").flags["infer"] = "200"
+    sim.sleep(2)
+    assert routed(sim) == ALL
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_requests_that_fail_everywhere_take_no_replica_out(sim, replicas):
+    run(sim, web("--v=1", replicas=replicas))
+    for _ in range(30):
+        for name in ALL[:replicas]:
+            report(sim, name, times=3)
+        assert routed(sim) == ALL[:replicas]
+    assert {len(table["web"].servers) for _, table in sim.proxy.tables} == {replicas}
+    assert len(sim.backend.groups) == replicas
+
+
+def test_a_replica_that_passes_its_probes_is_out_only_while_it_alone_has_many_errors(sim):
+    run(sim, web("--v=1", replicas=3))
+    report(sim, "web-1", times=3)
+    assert routed(sim) == ALL
+    report(sim, "web-1", times=2)
+    assert routed(sim) == ["web-2", "web-3"]
+    sim.sleep(5)
+    assert routed(sim) == ALL
+
+    report(sim, "web-1", times=5)
+    assert routed(sim) == ["web-2", "web-3"]
+    report(sim, "web-2")
+    assert routed(sim) == ALL
+
+
+def test_a_probe_that_waits_in_a_queue_takes_no_replica_out(sim):
+    async def slowly(path, body, headers):
+        await asyncio.sleep(8)
+        return 200, "{}"
+
+    run(sim, web("--v=1", replicas=3, health=SELDOM))
+    sim.group("web-1").answer = slowly
+    report(sim, "web-1")
+    assert all(routed(sim) == ALL for _ in range(40))
+
+
+@pytest.mark.parametrize(("health", "left"), [(200, ["web"]), (500, [])])
+def test_the_only_server_is_out_only_if_its_engine_is_dead(sim, health, left):
+    async def broken(path, body, headers):
+        return 500 if path == "/infer" else health, "{}"
+
+    run(sim, web("--v=1", health=SELDOM | {"interval": "1m", "failures": 100}))
+    sim.until(lambda: sim.node.slots["web"].health.liveness.tally.has_passed)
+    sim.group("web").answer = broken
+    report(sim, "web")
+    assert (routed(sim), sim.proxy.routes["web"].holds) == (left, True)
+
+
+def test_a_crashed_server_is_out_of_a_slow_front_before_the_next_one_starts(sim):
+    async def slowly(routes):
+        await asyncio.sleep(1)
+        await serve(routes)
+
+    run(sim, web("--v=1"))
+    serve, sim.proxy.serve = sim.proxy.serve, slowly
+    sim.group("web").exit(1)
+    sim.until(lambda: len(sim.groups("web")) == 2)
+    sim.sleep(5)
+    withdrawn = next(when for when, table in sim.proxy.tables if not table["web"].servers)
+    assert withdrawn <= sim.group("web").began

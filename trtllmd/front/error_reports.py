@@ -1,0 +1,76 @@
+"""Hears from HAProxy, at once, each time that a server answers with an error of its own.
+
+HAProxy logs those to a datagram socket. It never waits for that, and drops what nobody reads.
+"""
+
+import asyncio
+import os
+import socket
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from trtllmd.front.config import ERRORS
+from trtllmd.front.endpoints import Endpoint
+
+_MOST_AT_ONCE, _REST = 200, 0.01  # A flood of errors must cost the daemon little.
+_NOT_ITS_FAULT = "501", "505"  # A client can ask for these.
+
+
+class ErrorReports:
+    def __init__(self, folder: Path, on_error: Callable[[str], None]) -> None:
+        """`on_error` gets the name of the server."""
+        self._folder, self._on_error = folder, on_error
+        self._names: dict[str, str] = {}
+        self._descriptor: int | None = None
+
+    def follow(self, endpoints: Iterable[Endpoint]) -> None:
+        self._names = {
+            f"{endpoint.backend}/{address.label}": name
+            for endpoint in endpoints
+            for address, name in endpoint.servers.items()
+        }
+
+    @property
+    def is_listening(self) -> bool:
+        return self._descriptor is not None
+
+    def bind(self) -> int:
+        """Takes the socket over from any earlier daemon, and returns it. This blocks."""
+        (self._folder / ERRORS).unlink(missing_ok=True)
+        # A socket's path may have only 107 bytes, so this goes by way of a descriptor.
+        folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
+        try:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as ours:
+                ours.bind(f"/proc/self/fd/{folder}/{ERRORS}")
+                os.chmod(ERRORS, 0o600, dir_fd=folder)
+                return ours.detach()
+        finally:
+            os.close(folder)
+
+    def listen(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._resume()
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _resume(self) -> None:
+        if self._descriptor is not None:
+            asyncio.get_running_loop().add_reader(self._descriptor, self._read, self._descriptor)
+
+    def _read(self, descriptor: int) -> None:
+        loop = asyncio.get_running_loop()
+        loop.remove_reader(descriptor)
+        loop.call_later(_REST, self._resume)
+        with suppress(BlockingIOError):
+            for _ in range(_MOST_AT_ONCE):
+                line = os.read(descriptor, 1024).decode(errors="replace")
+                server, _, status = line.strip().partition(" ")
+                # A gRPC error has the status 200. A client that has left gives 400 or -1.
+                is_error = status == "200" or (status[:1] == "5" and status not in _NOT_ITS_FAULT)
+                if is_error and server in self._names:
+                    self._on_error(self._names[server])

@@ -26,6 +26,7 @@ from trtllmd.slot.postmortem import Postmortem, ended_at
 
 _ALIVE = (*machine.RUNNING, *machine.CHECKPOINTED)
 _TICK = 1.0  # one that comes as late again shows a pause
+_WITHDRAW_TIMEOUT = 3.0  # A front that takes no orders delays the next launch only so long.
 
 NewChecker = Callable[
     [Launch, Callable[[Input], None], Callable[[Failure], None], Callable[[], None]], HealthChecker
@@ -379,6 +380,7 @@ class Copy:
             failure, cleared = await self._diagnose(launch, health)
         else:
             await self._postmortem.review_stop(launch)
+        await self._withdraw(launch, _WITHDRAW_TIMEOUT)
         is_first = bool(failure) and self._owner.next_failure_is_first
         await self._launcher.tidy(launch, keep_log=is_first)
         if launch.assignment.cache_dir not in ("", self.blueprint.assignment.cache_dir):

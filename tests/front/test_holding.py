@@ -162,6 +162,31 @@ def test_only_so_many_wait_and_a_client_that_gives_up_makes_room(rig, a, key):
     rig.wait_for(waits=4, refused=1, errors=0)
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1", "::ffff:127.0.0.1"])
+def test_a_client_that_leaves_a_large_body_behind_makes_room_and_is_never_run(rig, a, key, host):
+    def begin_upload(size):
+        client = socket.create_connection((host.removeprefix("::ffff:"), route.port))
+        client.sendall(
+            f"POST /{key} HTTP/1.1\r\nHost: x\r\nContent-Length: {size}\r\n\r\n".encode()
+        )
+        client.setblocking(False)
+        client.send(bytes(size))
+        return client
+
+    route = rig.route(address=host)
+    rig.start(route)
+    patient = rig.later(ask, route.port, "/", bytes(5_000_000), host.removeprefix("::ffff:"))
+    clients = [*map(begin_upload, (40_000, 300_000, 2_000_000, 50_000_000))]
+    rig.wait_for(waiting=5)
+    for client in clients:
+        client.close()
+    rig.wait_for(waiting=1)
+    rig.apply(replace(route, servers=(a.server,)))
+    assert patient.result().text == "a.1"
+    rig.wait_for(waiting=0, working=0)
+    assert f"/{key}" not in a.seen()
+
+
 def test_a_crash_fails_only_the_requests_in_hand_and_none_is_sent_twice(rig, b, key):
     doomed = rig.upstream("doomed.1", grpc=True)
     route = rig.route(doomed, grpc=True)

@@ -49,6 +49,12 @@ global
 .endif
     lua-load {script}
 
+frontend answers:script
+    mode tcp
+    timeout client 10s
+    bind unix@{answers} mode 600
+    tcp-request content use-service lua.answer_grpc
+
 defaults
     mode http
     balance leastconn
@@ -65,6 +71,7 @@ defaults
     # close-spread-time would close them in spite of this.
     option idle-close-on-response
     option clitcpka
+    clitcpka-idle 60s
     timeout connect 5s
     timeout check 5s
     timeout http-request 10m
@@ -114,12 +121,13 @@ listen room:{backend}
 {read_message}\
     http-request lua.stand_in {route} {backend} if passive
     http-request track-sc0 str(in:{route}) table rooms unless skips
-    http-request lua.hold {route} {backend} unless skips
+    http-request set-var(txn.client) req.hdr_ip(x-forwarded-for),hex
+    http-request lua.hold {route} {backend} {port} unless skips
     http-request track-sc1 str(out:{route}) table rooms unless skips
     # In 2.6 and 2.8, a service stalls on a large chunked body.
     http-request {plain_refusal} if refused chunked
     http-request use-service lua.reply_{protocol} if answered
-    # HAProxy cuts the script short when the client has gone.
+    # The script ends early when the client has gone.
     http-request return status 503 unless {{ var(txn.waited) -m found }}
     http-request del-header trtllmd-waited
     use_backend answers if {{ var(txn.message) -m found }}
@@ -149,6 +157,7 @@ frontend front:{backend}
     http-request return status 431 {json} lf-string %[lua.error(431)] if large_headers
     # A server may believe any of these, as they come from its own host.
     http-request set-header x-forwarded-for %[src]
+    http-request set-header x-real-port %[src_port]
     http-request del-header x-real-ip
     http-request del-header forwarded
     http-request del-header trtllmd-waited
@@ -263,6 +272,7 @@ def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
         route=endpoint.route,
         binds="".join(f"    bind {at}{_proto(endpoint)}\n" for at in _listeners(endpoint)),
         socket=endpoint.socket,
+        port=endpoint.listener.port,
         proto=_proto(endpoint),
         queue=QUEUE,
         to_queue=f"unix@{endpoint.socket}{_proto(endpoint)} max-reuse 0 pool-max-conn 0",

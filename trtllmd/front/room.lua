@@ -134,13 +134,95 @@ core.register_action("stand_in", { "http-req" }, function(txn, route, backend)
     end
 end, 2)
 
+-- A room sees a client leave only once it has read all that the client sent, and it reads no more
+-- of a waiting request than fits in its buffers. So for a larger one, it asks the kernel.
+local SMALL_BODY = 32768
+local SCAN_EVERY = 1000 -- ms
+local CLOSE_WAIT, LISTEN = "08", "0A"
+local IS_FIN_WAIT = { ["04"] = true, ["05"] = true }
+local scan, is_scanning = { began = 0 }, false
+
+-- `peers` gets each ADDRESS:PORT that is connected to this host, and `closed` each ADDRESS:PORT>PORT
+-- whose first end has closed. A client on this host shows that before its last byte has arrived.
+local function scan_sockets()
+    local fresh = { began = now(), peers = {}, closed = {} }
+    for _, name in ipairs({ "/proc/net/tcp", "/proc/net/tcp6" }) do
+        local file, rows = io.open(name), ""
+        if file then
+            rows = file:read("a") or ""
+            file:close()
+        end
+        for here, there, state in rows:gmatch(": (%x+:%x+) (%x+:%x+) (%x+)[^\n]*") do
+            fresh.peers[there] = true
+            if IS_FIN_WAIT[state] then
+                fresh.closed[here .. ">" .. there:sub(-4)] = true
+            elseif state == CLOSE_WAIT then
+                fresh.closed[there .. ">" .. here:sub(-4)] = true
+            elseif state == LISTEN then
+                fresh.is_usable = true
+            end
+        end
+    end
+    scan, is_scanning = fresh, false
+end
+
+local function ask_for_scan(since)
+    if scan.began < since and not is_scanning then
+        is_scanning = true
+        core.register_task(scan_sockets)
+    end
+end
+
+local function as_listed(hex_address, port)
+    -- The kernel prints each word of an address as a number.
+    local words = hex_address:gsub("%x%x%x%x%x%x%x%x", function(word)
+        return ("%08X"):format((string.unpack("=I4", string.pack(">I4", tonumber(word, 16)))))
+    end)
+    return ("%s:%04X"):format(words, tonumber(port))
+end
+
+-- Returns a function that says whether the client has left, by a scan that began at most `age` ms
+-- ago. It returns nil for a request whose room will see that itself.
+local function watch_client(txn, backend, port)
+    local address, from = txn:get_var("txn.client"), txn.sf:req_hdr("x-real-port"):match("^%d%d?%d?%d?%d?$")
+    local size = tonumber(txn.sf:req_hdr("content-length")) or 0
+    local is_open_ended = backend:match("^grpc:") or txn.sf:req_hdr("transfer-encoding") ~= ""
+    if not (address and from and (is_open_ended or size > SMALL_BODY)) then
+        return nil
+    end
+    -- An IPv4 client of an IPv6 listener has two spellings.
+    local peer = as_listed(address, from)
+    local unmapped = as_listed(address:match("^" .. ("0"):rep(20) .. "FFFF(.+)") or address, from)
+    local to = (">%04X"):format(tonumber(port))
+    return function(age)
+        local since = now() - age
+        -- A connection that was reset is not listed. But a scan can miss one while others come and go.
+        for _ = 1, 3 do
+            local limit = now() + SCAN_EVERY
+            while scan.began < since and now() < limit do
+                ask_for_scan(since)
+                core.msleep(10)
+            end
+            if scan.began < since or not scan.is_usable then
+                return false
+            elseif scan.closed[peer .. to] or scan.closed[unmapped .. to] then
+                return true
+            elseif scan.peers[peer] or scan.peers[unmapped] then
+                return false
+            end
+            since = scan.began + 1
+        end
+        return true
+    end
+end
+
 -- Sets txn.reason to refuse the request, or txn.waited to let it go on.
-core.register_action("hold", { "http-req" }, function(txn, route, backend)
-    local total = total_of(route)
+core.register_action("hold", { "http-req" }, function(txn, route, backend, port)
+    local total, has_left = total_of(route), watch_client(txn, backend, port)
     -- The time that it has already waited in a worker that a reload replaced.
     local before = txn.sf:req_hdr("trtllmd-waited")
     local waited = #before < 12 and tonumber(before:match("^%d+$") or "") or 0
-    local admitted = waited > 0
+    local admitted, has_slept, arrived = waited > 0, false, now()
     while txn.f:be_conn_free(backend) ~= -1 do
         local hold, most, retry_after, reason = terms(route)
         local full = not admitted and waiting(txn, route) > math.min(most, fair_share())
@@ -157,12 +239,20 @@ core.register_action("hold", { "http-req" }, function(txn, route, backend)
         end
         local began = now()
         core.msleep(math.min(TICK, hold - waited))
+        if has_left and now() - arrived >= SCAN_EVERY and has_left(SCAN_EVERY) then
+            return
+        end
         -- core.now() does not jump with the wall clock.
         local slept = math.max(1, now() - began)
         waited, total.ms = waited + slept, total.ms + slept
+        has_slept = true
+    end
+    -- The requests that a server has just released share one last scan.
+    if has_left and has_slept and has_left(TICK) then
+        return
     end
     txn:set_var("txn.waited", waited)
-end, 2)
+end, 3)
 
 -- Refusals are services, since HAProxy discards the rest of a request that a service has answered.
 -- `http-request return` would cut off a client that is still sending, before it hears the reason.

@@ -278,3 +278,39 @@ def test_an_ordinary_user_with_1024_files_holds_many_requests_in_little_memory(r
     assert worker.memory_info().rss < 100 << 20
     rig.apply(replace(route, servers=(a.server,)))
     assert {read(connection).text for connection in held} == {"a.1"}
+
+
+def start_with_few_files(rig, monkeypatch, *routes):
+    """Starts an HAProxy that has 1,024 files, and so 256 connections for clients."""
+    with monkeypatch.context() as patch:
+        patch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
+        rig.new_daemon()
+    rig.start(*routes, prefix=[program("prlimit"), "--nofile=1024"])
+
+
+def test_a_room_does_not_shrink_with_the_number_of_fronts(rig, a, monkeypatch):
+    route, *others = (rig.route(name=f"front-{number}") for number in range(10))
+    start_with_few_files(rig, monkeypatch, route, *others)
+    held = [rig.send(route.port) for _ in range(100)]
+    rig.wait_for(route.name, waiting=100)
+    rig.apply(replace(route, servers=(a.server,)), *others)
+    assert {read(connection).text for connection in held} == {"a.1"}
+
+
+def test_idle_connections_and_waiting_calls_leave_room_for_other_fronts(rig, a, monkeypatch):
+    flooded = [rig.route(a, name=name) for name in ("one", "two")]
+    asleep, route = rig.route(name="asleep", grpc=True), rig.route(a)
+    start_with_few_files(rig, monkeypatch, *flooded, asleep, route)
+    for one in flooded:
+        for _ in range(300):
+            with suppress(ConnectionError):
+                rig.connect(one.port).connect()
+    name = rig.channel(asleep.grpc_port).unary_unary("/t/Name")
+    calls = [name.future(b"", PATIENCE) for _ in range(100)]
+    until(lambda: (seen := rig.counts("asleep")).waiting + seen.refused == len(calls), "the calls")
+    assert ask(route.port).text == "a.1"
+    with pytest.raises(ConnectionError):
+        ask(flooded[0].port)
+    rig.close_connections()
+    until(lambda: int(rig.worker().fronts["http:one"]["scur"]) == 0, "the connections to close")
+    assert ask(flooded[0].port).text == "a.1"

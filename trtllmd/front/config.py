@@ -29,6 +29,8 @@ ERRORS = "errors.sock"  # The daemon hears here of the servers' errors.
 QUEUE = "room"  # the backup server's name
 _LONGEST_REASON = 1000  # bytes. Encoded, it must fit in gRPC's 8 KiB of metadata
 _MOVING = "moving-"
+_MOST_FILES = 65536
+_FILES_PER_CLIENT = 4  # A request that has waited has two connections in, and two out.
 _NO_REASON = "no server is ready"
 _JSON = "content-type application/json"
 
@@ -36,7 +38,7 @@ _HEAD = """\
 global
     nbthread {threads}
     # HAProxy sizes its tables by the hard limit, which can be a billion.
-    fd-hard-limit 65536
+    fd-hard-limit {most_files}
     {sharing}
     stats socket unix@{lender} mode 600 level user expose-fd listeners
     # A request's head must fit in one buffer, with room to tell how far past the limits it is.
@@ -87,6 +89,10 @@ defaults
 # leaves. HAProxy takes back both when it ends, however it ends.
 backend rooms
     stick-table type string len {key_length} size 100k store conn_cur
+
+# This counts the connections to all fronts together.
+backend clients
+    stick-table type integer size 1 store conn_cur
 
 # A request that is not passive counts under work:ROUTE.
 backend work
@@ -149,6 +155,10 @@ _READ_MESSAGE = "    http-request wait-for-body time 10s if passive\n"
 _FRONT = """
 frontend front:{backend}
 {binds}\
+    # A front may hold only as many connections as are still free, so some are left for the others.
+    tcp-request session track-sc0 int(0) table clients
+    tcp-request session set-var(sess.own) fe_conn
+    tcp-request session reject if {{ sc0_conn_cur,add(sess.own) gt {most_clients} }}
 {classify}\
     acl long_url url,length gt 32768
     acl large_headers req.hdrs,length gt 81920
@@ -194,12 +204,17 @@ class Config:
 
 
 def render(
-    endpoints: Sequence[Endpoint], bound: Collection[str], script: str, threads: int
+    endpoints: Sequence[Endpoint], bound: Collection[str], script: str, threads: int, files: int
 ) -> Config:
-    """`bound` names the backends that listen. The others keep their queues and servers."""
+    """`bound` names the backends that listen. The others keep their queues and servers.
+
+    `files` is how many HAProxy may open.
+    """
+    most_clients = min(files, _MOST_FILES) // _FILES_PER_CLIENT
     is_moving = any(endpoint.next_listener for endpoint in endpoints)
     head = _HEAD.format(
         threads=threads,
+        most_files=_MOST_FILES,
         # Without noreuseport, HAProxy would share a port that another HAProxy holds.
         sharing="# A new listener may overlap the one it replaces." if is_moving else "noreuseport",
         lender=LENDER,
@@ -212,7 +227,7 @@ def render(
 
     def text(with_servers: bool) -> str:
         return head + "".join(
-            _endpoint(one, one.backend in bound, with_servers) for one in endpoints
+            _endpoint(one, one.backend in bound, with_servers, most_clients) for one in endpoints
         )
 
     digest = hashlib.sha256((script + text(False)).encode()).hexdigest()[:16]
@@ -265,13 +280,14 @@ def _proto(endpoint: Endpoint) -> str:
     return " proto h2" if endpoint.protocol == GRPC else ""
 
 
-def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool) -> str:
+def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool, most_clients: int) -> str:
     servers = sorted(endpoint.servers) if with_servers else []
     return (_ENDPOINT + (_FRONT if listens else "")).format(
         backend=endpoint.backend,
         route=endpoint.route,
         binds="".join(f"    bind {at}{_proto(endpoint)}\n" for at in _listeners(endpoint)),
         socket=endpoint.socket,
+        most_clients=most_clients,
         port=endpoint.listener.port,
         proto=_proto(endpoint),
         queue=QUEUE,

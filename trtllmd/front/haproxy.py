@@ -7,6 +7,7 @@ makes no difference who configured it last, or where they were killed.
 import asyncio
 import json
 import os
+import resource
 import tempfile
 import time
 from collections.abc import (
@@ -65,6 +66,7 @@ class Haproxy:
         self._calls = FolderCalls(str(folder))
         self._master = Master(self._folder, self._calls)
         self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # HAProxy inherits it.
         self._turn = asyncio.Lock()
         self._totals: totals.ByWorker | None = None
         self._silence = silence.Silence()
@@ -294,7 +296,7 @@ class Haproxy:
 
     def _render(self, endpoints: Sequence[Endpoint], without: Collection[str]) -> Config:
         bound = {endpoint.backend for endpoint in endpoints}.difference(without)
-        return config.render(endpoints, bound, _SCRIPT, self._threads)
+        return config.render(endpoints, bound, _SCRIPT, self._threads, self._files)
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
         try:

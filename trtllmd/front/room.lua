@@ -14,21 +14,12 @@ end
 -- With the pid, it tells this worker from every other.
 local born = now()
 
-local rooms, share = 0, nil
-
--- A waiting request takes two of HAProxy's connections. Half of them are kept for the rest.
-local function fair_share()
-    share = share or core.get_info().Maxconn // 4 // math.max(rooms, 1)
-    return share
+-- One gRPC connection can bring a thousand calls. So a room too may hold only as many requests as
+-- HAProxy could still take, and each takes two of its connections.
+local function still_free()
+    local info = core.get_info()
+    return (info.Maxconn - info.CurrConns) // 2
 end
-
-core.register_init(function()
-    for name in pairs(core.backends) do
-        if name:match("^http:") then
-            rooms = rooms + 1
-        end
-    end
-end)
 
 local function terms(route)
     local text = routes:lookup(route) or "0,0,1,no%20server%20is%20ready"
@@ -225,7 +216,7 @@ core.register_action("hold", { "http-req" }, function(txn, route, backend, port)
     local admitted, has_slept, arrived = waited > 0, false, now()
     while txn.f:be_conn_free(backend) ~= -1 do
         local hold, most, retry_after, reason = terms(route)
-        local full = not admitted and waiting(txn, route) > math.min(most, fair_share())
+        local full = not admitted and waiting(txn, route) > math.min(most, still_free())
         if waited >= hold or full then
             total.refused = total.refused + 1
             refuse(txn, retry_after, waited < hold and TOO_MANY .. reason or reason)

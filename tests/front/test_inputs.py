@@ -39,6 +39,9 @@ def test_a_name_or_address_that_is_more_than_a_word_is_refused(tmp_path, routes)
         ("HAProxy version 2.4.24\nFeature list : +LUA", "is HAProxy 2.4, which is too old"),
         ("HA-Proxy version 1.8.27", "is HAProxy 1.8, which is too old"),
         ("HAProxy version 3.0.1\nFeature list : +EPOLL -LUA", "was built without Lua"),
+        ("HAProxy version 2.8.0-fdd8154\nFeature list : +LUA", "is HAProxy 2.8.0, which hangs"),
+        ("HAProxy version 3.0.0\nFeature list : +LUA", "is HAProxy 3.0.0, which hangs"),
+        ("HAProxy version 2.8.10\nFeature list : +LUA", None),
         ("nginx", "names no version of HAProxy"),
     ],
 )

@@ -7,6 +7,7 @@ import subprocess
 from trtllmd.host.executables import find_executable
 
 OLDEST = (2, 6)  # the first long-term release that adds servers, with checks, while it runs
+_HANGING = ("2.8.0", "3.0.0")
 _TIMEOUT = 10
 _GET_IT = (
     "Install HAProxy 2.6 or later with Lua (`apt install haproxy` from Debian 12 or Ubuntu 24.04 "
@@ -38,10 +39,14 @@ def _fault(executable: str) -> str | None:
         return f"{path} can't be run: {error.strerror}"
     except subprocess.TimeoutExpired:
         return f"`{path} -vv` gave no answer in {_TIMEOUT} s"
-    if not (version := re.search(r"^HA-?Proxy version (\d+)\.(\d+)", said, re.MULTILINE)):
+    if not (version := re.search(r"^HA-?Proxy version (\d+)\.(\d+)(\.\d+)?", said, re.MULTILINE)):
         return f"`{path} -vv` names no version of HAProxy"
     if (int(version[1]), int(version[2])) < OLDEST:
         return f"{path} is HAProxy {version[1]}.{version[2]}, which is too old for a front"
+    if (release := ".".join(version.group(1, 2)) + (version[3] or "")) in _HANGING:
+        return (
+            f"{path} is HAProxy {release}, which hangs as a front; a later {release[:-1]}x will do"
+        )
     if "+LUA" not in said.split():
         return f"{path} was built without Lua, which a front needs to hold requests"
     return None

@@ -81,6 +81,23 @@ def test_held_requests_outlast_reloads_unless_their_front_is_removed(rig, a):
     rig.wait_for(waiting=0, waits=2, requests=2)
 
 
+def test_a_reload_closes_a_grpc_connection_with_no_call_but_not_a_silent_stream(rig, a, key):
+    route = rig.route(a, grpc=True)
+    rig.start(route)
+    events = rig.channel(route.grpc_port).unary_stream("/t/Events")(key.encode(), PATIENCE)
+    assert next(events) == b"first"
+    with socket.create_connection((HOST, route.grpc_port), PATIENCE) as client:
+        empty_settings = b"\0\0\0\4\0\0\0\0\0"
+        client.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + empty_settings)
+        assert client.recv(4096)
+        rig.apply(route, rig.route(name="other"))
+        client.sendall(empty_settings)  # An idle connection is told to go away only once it stirs.
+        while client.recv(4096):
+            pass
+    a.open(key)
+    assert list(events) == [b"last"]
+
+
 def test_reloads_do_not_prolong_a_hold(rig):
     route, other = rig.route(hold=0.7), rig.route(name="other")
     rig.start(route)

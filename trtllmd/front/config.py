@@ -150,11 +150,15 @@ _PLAIN_REFUSAL = (
     f"return status 503 {_JSON} lf-string %[var(txn.body)] hdr retry-after %[var(txn.retry_after)]"
 )
 
+# A gRPC client that gets a reload's GOAWAY just as it connects makes no call until the connection
+# closes. This timeout runs only once HAProxy has sent that, and no call is left.
+_AFTER_GOAWAY = "    timeout client-fin 3s\n"
 _READ_MESSAGE = "    http-request wait-for-body time 10s if passive\n"
 
 _FRONT = """
 frontend front:{backend}
 {binds}\
+{after_goaway}\
     # A front may hold only as many connections as are still free, so some are left for the others.
     tcp-request session track-sc0 int(0) table clients
     tcp-request session set-var(sess.own) fe_conn
@@ -298,6 +302,7 @@ def _endpoint(endpoint: Endpoint, listens: bool, with_servers: bool, most_client
         protocol=endpoint.protocol,
         plain_refusal=_PLAIN_REFUSAL,
         classify=passive.RULES.format(route=endpoint.route, map=MAP),
+        after_goaway=_AFTER_GOAWAY if endpoint.protocol == GRPC else "",
         read_message=_READ_MESSAGE if endpoint.protocol == GRPC else "",
         json=_JSON,
     )

@@ -4,7 +4,9 @@ import io
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
 import tarfile
 import time
 
@@ -164,3 +166,22 @@ def test_behind_a_front_no_change_cuts_a_stream(node, llama, gpus):
         assert command("upgrade") == 0
         assert gpus == 1 or reload(version(1, replicas=2)) == 0
     assert (waits() == before) == (gpus > 1)
+
+
+POISON = """
+import sys, gguf
+[norm] = [t for t in gguf.GGUFReader(sys.argv[1], "r+").tensors if t.name == "output_norm.weight"]
+norm.data[:] = float("nan")
+"""
+
+
+@pytest.mark.llama
+def test_a_version_that_computes_nan_goes_back(node, llama, tools, tmp_path):
+    broken = shutil.copy(llama["model"], tmp_path / "nan.gguf")
+    subprocess.run([tools / "python", "-c", POISON, broken], check=True)
+    node.start({"a": llama})
+    serving(node)
+    node.write({"a": llama | {"model": broken, "health": {"interval": "200ms"}}})
+    done = node.ctl("reload", timeout=SLOW)
+    assert (done.returncode, "numerically broken" in done.stdout + done.stderr) == (1, True), done
+    assert Stream(node.wait_state("a", "ready"), 5).is_whole()

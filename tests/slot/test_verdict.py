@@ -37,6 +37,7 @@ def test_liveness(reply, trusted, untrusted):
         (Reply(0, 200, "is 42"), "42", PASSED, PASSED),
         (Reply(0, 200, "is 41"), "42", FAILED, REJECTED),
         (Reply(0, 500, "oops 42"), "42", FAILED, REJECTED),
+        (Reply(0, 501, "not for this model"), None, REJECTED, REJECTED),
         (Reply(0, 422, "no such field"), None, REJECTED, REJECTED),
         (Reply(0, 429), None, BUSY, BUSY),
         (REFUSED, None, FAILED, FAILED),
@@ -74,7 +75,7 @@ def test_a_server_error_that_blames_the_request_is_a_bad_probe(status, error):
 
 
 @pytest.mark.parametrize(
-    ("reply", "has_passed", "verdict"),
+    ("reply", "is_sound", "verdict"),
     [
         (TIMEOUT, True, BUSY),
         (Reply(0, 503), True, BUSY),
@@ -84,8 +85,8 @@ def test_a_server_error_that_blames_the_request_is_a_bad_probe(status, error):
         (REFUSED, False, FAILED),
     ],
 )
-def test_what_other_work_excuses(reply, has_passed, verdict):
-    assert if_working(reply, has_passed=has_passed) is verdict
+def test_what_other_work_excuses(reply, is_sound, verdict):
+    assert if_working(reply, is_sound=is_sound) is verdict
 
 
 def tally_of(*verdicts):

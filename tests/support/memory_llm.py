@@ -20,6 +20,21 @@ PAGES = {
     "own": "jobs_open {running}\nmy_tokens_total {tokens}\nnot_a_number_total NaN\n",
 }
 STEPS_A_SECOND = 2
+_ERROR = 500, '{"error": {"message": "it failed"}}'
+_NOT_JSON = '{"error": {"message": "Out of range float values are not JSON compliant: nan"}}'
+_BANG = 200, '{"choices": [{"text": "!", "logprobs": null}]}'
+# Each flaw gives the reply to a request with `logprobs`, and the reply to one without.
+FLAWS = {
+    "errors": (_ERROR, _ERROR),
+    "no-logprobs": (_ERROR, _BANG),
+    "nan-400": ((400, _NOT_JSON), _BANG),
+    "nan-500": ((500, _NOT_JSON), _BANG),
+    "nan-null": ((200, '{"choices": [{"logprobs": {"content": [{"logprob": null}]}}]}'), _BANG),
+    "nonsense": (
+        (200, '{"choices": [{"text": "!", "logprobs": {"token_logprobs": [-10.8]}}]}'),
+        _BANG,
+    ),
+}
 
 
 class Request:
@@ -29,7 +44,10 @@ class Request:
 
 
 class LlmGroup(MemoryGroup):
-    """More flags: --page=NAME  --batch=N  --api-key=KEY  --routes=PATH,...  --dies-of-a-request"""
+    """It takes these flags too:
+
+    --page=NAME  --batch=N  --api-key=KEY  --routes=PATH,...  --dies-of-a-request  --flaw=NAME
+    """
 
     def __init__(self, spec, pid, boot_id):
         super().__init__(spec, pid, boot_id)
@@ -41,6 +59,7 @@ class LlmGroup(MemoryGroup):
         self.threads_taken = False  # every route waits behind the requests
         self.loses_next_request = False
         self.dead_engine = False
+        self.flaw = self.flags.get("flaw")
         self.counts = dict.fromkeys(("running", "queued", "tokens", "steps", "finished"), 0)
         self._engine = None
 
@@ -91,7 +110,7 @@ class LlmGroup(MemoryGroup):
             self.loses_next_request = False
             await asyncio.Future()
         await self.submit(0).done.wait()
-        return 200, "{}"
+        return FLAWS[self.flaw]["logprobs" not in (body or "")] if self.flaw else (200, "{}")
 
     async def members(self, *, env=False):
         # A server's front end idles while its engine works, unless it is the engine.

@@ -69,6 +69,16 @@ def unanswered(kind: str, said: str, count: int, *, timed_out: bool, measured: b
     )
 
 
+def broken_numbers(said: str) -> Failure:
+    return Failure(
+        id="unhealthy",
+        cause="its output is numerically broken (NaN)",
+        advice="Check the weights' files, and the dtype and quantization: float16 overflows in "
+        "many models that were trained in bfloat16.",
+        evidence=(said,),
+    )
+
+
 def silent(kind: str, said: str, *, measured: bool) -> Failure:
     key = "health.timeout" if kind == "liveness" else "health.inference.timeout"
     return Failure(

@@ -19,6 +19,17 @@ class InferenceProbe:
     expect: str | None
     guessed: bool  # a default of ours, not the operator's
     fallback: "InferenceProbe | None" = field(default=None, repr=False)  # if the server rejects it
+    stricter: "InferenceProbe | None" = field(default=None, repr=False)  # It is tried before.
+    # It is a well-formed request of OpenAI's API, and we can read the numbers in its reply.
+    is_standard: bool = field(default=False, repr=False)
+    # A sound server that can't serve this form may say so with a 5xx, so the next is tried too.
+    errs_if_unfit: bool = field(default=False, repr=False)
+
+    @property
+    def forms(self) -> "list[InferenceProbe]":
+        """Returns the requests to try, in order, until the server takes one."""
+        later = self.fallback.forms if self.fallback else []
+        return [*filter(None, [self.stricter]), self, *later]
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ class OpenAiServer(Runtime):
     CONFIG_FLAGS: ClassVar[tuple[str, ...]] = ()  # they name a YAML file of options
     MODEL_FLAGS: ClassVar[tuple[str, ...]] = ()  # we pass the first; with none, the bare model
     KEY_VARIABLE: ClassVar[str | None] = None
+    # Its probe asks for the token's log probability, which is the only place where a NaN shows.
+    SHOWS_LOGPROBS: ClassVar[bool] = False
 
     @property
     def port_names(self) -> tuple[str, ...]:
@@ -221,9 +223,13 @@ class OpenAiServer(Runtime):
         # Old versions need the name. New ones refuse only a wrong one.
         model = {"model": fill(name, {"name": self.settings.name})} if name else {}
         embed = json.dumps({**model, "input": "Hello"})
-        complete = json.dumps({**model, "prompt": "Hello", "max_tokens": 1})
-        fallback = InferenceProbe(f"{prefix}/v1/embeddings", embed, None, guessed=True)
-        return InferenceProbe(f"{prefix}/v1/completions", complete, None, True, fallback)
+        complete = {**model, "prompt": "Hello", "max_tokens": 1}
+        fallback = InferenceProbe(f"{prefix}/v1/embeddings", embed, None, True, is_standard=True)
+        plain = InferenceProbe(
+            f"{prefix}/v1/completions", json.dumps(complete), None, True, is_standard=True
+        )
+        stricter = replace(plain, body=json.dumps({**complete, "logprobs": 1}), errs_if_unfit=True)
+        return replace(plain, fallback=fallback, stricter=stricter if self.SHOWS_LOGPROBS else None)
 
 
 def _key_of(flag: str) -> str:

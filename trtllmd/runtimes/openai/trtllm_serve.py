@@ -44,7 +44,9 @@ class TrtllmServe(OpenAiServer):
         return replace(
             super().server(assignment),
             # It queues behind clients, is absent in 0.17, and fails for want of a chat template.
-            inference=InferenceProbe("/health_generate", None, None, True, self.one_token_probe()),
+            inference=InferenceProbe(
+                "/health_generate", None, None, True, self.one_token_probe(), errs_if_unfit=True
+            ),
             # Only with return_perf_metrics. /metrics is JSON, and reading it empties it.
             progress=None,
             possible_progress=Progress(port, "/prometheus/metrics", (), names=(self.METRICS,)),

@@ -38,6 +38,7 @@ class Vllm(OpenAiServer):
     CONFIG_FLAGS = ("--config",)
     MODEL_FLAGS = ("--model",)
     KEY_VARIABLE = "VLLM_API_KEY"
+    SHOWS_LOGPROBS = True
 
     def first_arguments(self) -> list[str]:
         return ["serve", self.facts.path or ""]

@@ -21,9 +21,10 @@ from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.http import Prober, Reply
 from trtllmd.slot.health.kinds import ProbeKind, digest_of
 from trtllmd.slot.health.metrics import ServerMetrics
+from trtllmd.slot.health.numbers import has_broken_numbers
 from trtllmd.slot.health.probe import Attempt, Probe, Request
 from trtllmd.slot.health.readiness import await_ready
-from trtllmd.slot.health.verdict import Verdict, judge_inference, judge_liveness
+from trtllmd.slot.health.verdict import Verdict, is_server_error, judge_inference, judge_liveness
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import Answered, Faltered, Input
 from trtllmd.state.live_config import LiveConfig
@@ -126,19 +127,15 @@ class HealthChecker:
 
     async def answers_within(self, seconds: float) -> bool:
         """Its inference probe; or with none that it takes, its health route."""
-        probes, probe = (
-            self._launch.spec.probes,
-            self._accepted or self._launch.spec.probes.inference,
-        )
-        while probe:
+        probes = self._launch.spec.probes
+        for probe in self._forms():
             reply = await self._client.ask(
                 probe.path, seconds, probe.body, expect=probe.expect or ""
             )
-            verdict = self._judge_inference(probe.expect, reply, self._accepted is not None)
+            verdict = self._judge_inference(probe, reply, self._accepted is not None)
             if verdict is not Verdict.REJECTED:
                 self._has_just_answered = verdict is Verdict.PASSED
                 return self._has_just_answered
-            probe = probe.fallback
         return not probes.ready_path or (await self._client.ask(probes.ready_path, seconds)).ok
 
     async def watch(self) -> None:
@@ -187,11 +184,12 @@ class HealthChecker:
             await self._rest(self._inference_interval(), self._suspicions)
         while probe := self._launch.spec.probes.inference:
             logged, seen = await self._log_end(), self._suspicions
-            attempt = await self._ask_for_inference(probe)
+            attempt = await self._ask_for_inference()
             self._count(self.inference, attempt)
             if self.first_inference is None and await self._is_conclusive(attempt):
                 self.first_inference = attempt.verdict
-                is_wrong = attempt.verdict is Verdict.REJECTED and not probe.guessed
+                may_be_unfit = probe.guessed and not is_server_error(attempt.reply)
+                is_wrong = attempt.verdict is Verdict.REJECTED and not may_be_unfit
                 self._launch.note_first_inference(rejected=is_wrong)
                 self._on_first_inference()
                 if self.metrics.may_show_load:  # a token counter shows only once it has moved
@@ -208,26 +206,40 @@ class HealthChecker:
         else:
             await asyncio.sleep(min(interval, _LEAST_REST))
 
-    async def _ask_for_inference(self, preferred: InferenceProbe) -> Attempt:
-        """If the server rejects every form, the first says why."""
-        rejected: list[Attempt] = []
-        probe: InferenceProbe | None = self._accepted or preferred
-        while probe:
-            judge = partial(self._judge_inference, probe.expect)
+    def _forms(self) -> list[InferenceProbe]:
+        probe = self._launch.spec.probes.inference
+        if self._accepted:
+            return [self._accepted]
+        return probe.forms if probe else []
+
+    async def _ask_for_inference(self) -> Attempt:
+        """Tries each form in turn. If none passes, the first error or else rejection says why."""
+        refusals: list[Attempt] = []
+        for form in self._forms():
+            judge = partial(self._judge_inference, form)
             attempt = await self.inference.send(
-                Request(probe.path, probe.body, digest_of(probe), judge, probe.expect or "")
+                Request(
+                    form.path, form.body, digest_of(form), judge, form.expect or "", form.is_standard
+                )
             )
             if attempt.verdict is Verdict.PASSED:
-                self._accepted = probe
-            if attempt.verdict is not Verdict.REJECTED or self._accepted:
+                self._accepted = form
+            may_be_unfit = (
+                form.errs_if_unfit
+                and attempt.verdict is Verdict.FAILED
+                and is_server_error(attempt.reply)
+                and not attempt.shows_nan
+            )
+            if not (attempt.verdict is Verdict.REJECTED or may_be_unfit):
                 return attempt
-            rejected.append(attempt)
-            probe = probe.fallback
-        return rejected[0]
+            refusals.append(attempt)
+        return next((one for one in refusals if one.verdict is Verdict.FAILED), refusals[0])
 
-    def _judge_inference(self, expect: str | None, reply: Reply, trusted: bool) -> Verdict:
+    def _judge_inference(self, form: InferenceProbe, reply: Reply, trusted: bool) -> Verdict:
+        if form.is_standard and has_broken_numbers(reply):
+            return Verdict.FAILED if trusted else Verdict.REJECTED
         signature = self._config.signatures.match(reply.text[:4096])
-        return judge_inference(reply, expect, signature, trusted=trusted)
+        return judge_inference(reply, form.expect, signature, trusted=trusted)
 
     async def _is_conclusive(self, attempt: Attempt) -> bool:
         path = self._launch.spec.probes.live_path

@@ -14,6 +14,7 @@ from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.http import Reply
 from trtllmd.slot.health.kinds import ProbeKind
 from trtllmd.slot.health.metrics import ServerMetrics
+from trtllmd.slot.health.numbers import has_broken_numbers
 from trtllmd.slot.health.patience import Silence, ask_patiently
 from trtllmd.slot.health.verdict import Tally, Verdict, if_working
 from trtllmd.slot.launch import Launch
@@ -29,12 +30,17 @@ class Request(NamedTuple):
     digest: str  # stands for it in the launch's list of trusted probes
     judge: Callable[[Reply, bool], Verdict]  # also takes whether it is trusted
     expect: str = ""
+    is_standard: bool = False  # `InferenceProbe` explains this.
 
 
 class Attempt(NamedTuple):
     request: Request
     reply: Reply
     verdict: Verdict
+
+    @property
+    def shows_nan(self) -> bool:
+        return self.request.is_standard and has_broken_numbers(self.reply)
 
 
 class Probe:
@@ -86,10 +92,8 @@ class Probe:
             reply = await ask_patiently(ask, self._launch, self._metrics, at_least, self._on_late)
         else:
             reply, advanced = await self._ask_within(request, timeout)
-        # A guess of ours, or a probe that a reload brought, must first pass once.
-        trusted = request.digest in (self._launch.record.trusted_probes or ())
-        verdict = request.judge(reply, trusted)
-        if_busy = if_working(reply, has_passed=self.tally.has_passed)
+        verdict = request.judge(reply, self._trusts(request))
+        if_busy = if_working(reply, is_sound=self.tally.has_passed or request.is_standard)
         may_be_busy = if_busy is not Verdict.FAILED and not (self._is_patient and reply.timed_out)
         if (
             verdict is Verdict.FAILED
@@ -104,6 +108,13 @@ class Probe:
         is_current = health is self._health or health == self._health
         return Attempt(request, reply, verdict if is_current else Verdict.UNKNOWN)
 
+    def _trusts(self, request: Request) -> bool:
+        """Returns whether an error counts against the server. A launch that has yet to show that
+        it can infer has no excuse. One that already serves is not ended by a probe that is new."""
+        record = self._launch.record
+        is_unproven = self.kind == "inference" and record.first_inference == "due"
+        return is_unproven or request.digest in (record.trusted_probes or ())
+
     def count(self, attempt: Attempt) -> Failure | None:
         """Returns the failure, if this was one too many."""
         request, reply, verdict = attempt
@@ -116,7 +127,7 @@ class Probe:
             self._launch.note_probe_passed(self.kind)
         if verdict is Verdict.PASSED and request.digest not in trusted:
             self._launch.note_trusted_probes((*trusted[-_MOST_TRUSTED:], request.digest))
-        said = "" if verdict is Verdict.PASSED else f"{request.path} {self._describe(reply)}"
+        said = "" if verdict is Verdict.PASSED else f"{request.path} {self._describe(attempt)}"
         if verdict is Verdict.REJECTED:
             key = "health.path" if self.kind == "liveness" else "health.inference"
             step = (
@@ -134,6 +145,8 @@ class Probe:
         self._complain(self._complaint)
         if streak < limit:
             return None
+        if attempt.shows_nan:
+            return failures.broken_numbers(said)
         return failures.unanswered(
             self.kind, said, limit, timed_out=reply.timed_out, measured=measured
         )
@@ -179,7 +192,8 @@ class Probe:
         earlier, self._progress = self._progress, reading.progress
         return earlier not in (None, reading.progress)
 
-    def _describe(self, reply: Reply) -> str:
+    def _describe(self, attempt: Attempt) -> str:
+        reply = attempt.reply
         if reply.timed_out:
             what = "gave no answer" if reply.status is None else "did not finish its answer"
             return f"{what} in {format_duration(reply.seconds)}"
@@ -188,4 +202,5 @@ class Probe:
         if reply.status is None:
             return f"can't be reached ({text})"
         unexpected = " without the expected text" if reply.ok else ""
-        return f"answered {reply.status}{unexpected}" + (f": {text}" if text else "")
+        flaw = " with NaN for a number" if attempt.shows_nan else unexpected
+        return f"answered {reply.status}{flaw}" + (f": {text}" if text else "")

@@ -11,6 +11,7 @@ _WINDOW = 100
 _FLAPS = 3
 _WRONG_ROUTE = (401, 403, 404, 405)
 _TOO_MANY_REQUESTS = 429
+_NOT_IMPLEMENTED = 501  # vLLM and llama.cpp answer so on a route that the model does not serve.
 _UNAVAILABLE = 503  # also what Triton answers when a model's queue is full
 
 
@@ -46,16 +47,23 @@ def judge_inference(
         return Verdict.PASSED  # a long stream need not end in time
     if reply.timed_out:
         return Verdict.FAILED
-    malformed = 300 <= (reply.status or 0) < 500 or (signature and signature.notice)
+    malformed = not (reply.ok or is_server_error(reply)) or (signature and signature.notice)
     return Verdict.FAILED if trusted and not malformed else Verdict.REJECTED
 
 
-def if_working(reply: Reply, *, has_passed: bool) -> Verdict:
-    """What a failed probe means if the server has meanwhile done other work."""
+def is_server_error(reply: Reply) -> bool:
+    return (reply.status or 0) >= 500 and reply.status != _NOT_IMPLEMENTED
+
+
+def if_working(reply: Reply, *, is_sound: bool) -> Verdict:
+    """Returns what a failed probe means if the server has meanwhile done other work.
+
+    A probe `is_sound` if it has passed before, or is known to be well-formed.
+    """
     if reply.timed_out or reply.status == _UNAVAILABLE:
         return Verdict.BUSY
     # Triton answers 500 when a model raises, also over a bad input.
-    return Verdict.REJECTED if (reply.status or 0) >= 500 and not has_passed else Verdict.FAILED
+    return Verdict.REJECTED if (reply.status or 0) >= 500 and not is_sound else Verdict.FAILED
 
 
 def _plainly(reply: Reply) -> Verdict:

@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -93,6 +94,39 @@ def test_a_redirect_is_not_followed():
 def test_what_is_not_http_is_a_failure_with_a_reason():
     reply, _ = ask(b"\x00\x01 garbage\r\n\r\n")
     assert (reply.status, reply.timed_out, reply.our_fault) == (None, False, False) and reply.text
+
+
+def test_an_interim_reply_is_passed_over():
+    assert ask(b"HTTP/1.1 100 Continue\r\n\r\n" * 3 + OK)[0].text == "hi"
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [(b"", b"HTTP/1.1 100 Continue\r\n\r\n"), (STREAM, b"1;" + b"x" * 999 + b"\r\n.\r\n")],
+    ids=["interim replies", "chunk extensions"],
+)
+def test_an_endless_reply_is_cut_off(start, repeated):
+    async def serve(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(start)
+        with suppress(OSError):
+            for _ in range(2**26 // (1000 * len(repeated))):
+                writer.write(repeated * 1000)
+                await writer.drain()
+            ended.append("it was read to the end")
+        writer.close()
+
+    async def main():
+        prober = Prober()
+        async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+            target = Target("127.0.0.1", server.sockets[0].getsockname()[1])
+            reply = await prober.ask(target, "/", 600)
+        await prober.close()
+        return reply
+
+    ended = []
+    reply = asyncio.run(main())
+    assert (reply.status, reply.timed_out, ended) == (None, False, [])
 
 
 def test_a_closed_port_is_the_servers_fault():

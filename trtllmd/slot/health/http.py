@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from trtllmd.common.net import host_and_port
@@ -22,6 +23,8 @@ from trtllmd.common.tasks import first, settle, sleep_awake
 # Seconds, or what returns when it is time to give up.
 Patience = float | Callable[[], Awaitable[object]]
 _LARGEST_REPLY = 4 * 2**20
+_LARGEST_HEAD = 64 * 1024  # This includes any interim replies, such as 100 Continue.
+_FINAL_STATUS = re.compile(rb"(?:^|\n)HTTP/\d\.\d [2-9]")
 _MOST_KEPT = 256 * 1024
 _LONGEST_STREAM = 20.0
 # The daemon's own shortages say nothing about the server.
@@ -134,7 +137,7 @@ class Prober:
 
     def _session(self, reset: bool) -> aiohttp.ClientSession:
         if reset not in self._sessions:
-            connector = _ResettingConnector if reset else aiohttp.TCPConnector
+            connector = _ResettingConnector if reset else _Connector
             self._sessions[reset] = aiohttp.ClientSession(
                 # One idle connection makes Triton use up its whole exit timeout, so none is kept.
                 connector=connector(force_close=True, limit=0),
@@ -146,7 +149,50 @@ class Prober:
         return self._sessions[reset]
 
 
-class _ResettingConnector(aiohttp.TCPConnector):
+class _Bounded(asyncio.Protocol):
+    """Ends a connection on which too much comes. aiohttp itself reads interim replies and the
+    framing of chunks without limit, and holds up the event loop while it does."""
+
+    def __init__(self, transport: asyncio.Transport, inner: ResponseHandler) -> None:
+        self._transport, self._inner = transport, inner
+        self._head, self._size = b"", 0
+        self._limit = _LARGEST_HEAD
+
+    def data_received(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._limit == _LARGEST_HEAD:
+            searched = max(len(self._head) - 16, 0)
+            self._head = (self._head + data)[:_LARGEST_HEAD]
+            if _FINAL_STATUS.search(self._head, searched):
+                self._limit = 2 * _LARGEST_REPLY
+        if self._size <= self._limit:
+            self._inner.data_received(data)
+        else:
+            self._inner.set_exception(aiohttp.ClientPayloadError("its reply does not end"))
+            self._transport.abort()
+
+    def eof_received(self) -> None:
+        self._inner.eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._inner.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+
+class _Connector(aiohttp.TCPConnector):
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        connection = await super().connect(*args, **kwargs)
+        if (transport := connection.transport) and connection.protocol is not None:
+            transport.set_protocol(_Bounded(transport, connection.protocol))
+        return connection
+
+
+class _ResettingConnector(_Connector):
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         connection = await super().connect(*args, **kwargs)
         if connection.transport and (sock := connection.transport.get_extra_info("socket")):

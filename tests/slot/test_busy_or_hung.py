@@ -96,6 +96,31 @@ def test_a_first_compile_of_30_s_restarts_nothing(sim, serve):
     assert (sim.state("a"), len(sim.groups("a"))) == ("ready", 1)
 
 
+@pytest.mark.parametrize("kind", ["vllm", "llama-cpp"])
+def test_a_compiler_at_work_is_a_sign_of_life(sim, serve, kind):
+    server = serve(WITH_TOKEN_COUNTER[kind])
+    request = server.submit(1, prefill=600)
+    server.fork("cudafe++", parent=server.fork("nvcc"), spins=True)
+    sim.wait(request.done.wait())
+    sim.sleep(60)
+    assert_left_alone(sim)
+
+
+@pytest.mark.parametrize(("name", "spins"), [("VLLM::EngineCor", True), ("ninja", False)])
+def test_an_engine_that_spins_or_a_compiler_that_rests_is_none(sim, serve, name, spins):
+    server = serve(llm("vllm", "--page=vllm"))
+    server.fork(name, spins=spins)
+    server.engine_frozen = True
+    assert until_replaced(sim) <= 60
+
+
+def test_a_compile_may_take_as_long_as_a_load(sim, serve):
+    server = serve(llm("vllm", "--page=vllm", start_timeout="10m"))
+    server.fork("ptxas", spins=True)
+    server.engine_frozen = True
+    assert 600 < until_replaced(sim) <= 660
+
+
 def test_one_lost_probe_restarts_nothing(sim, serve):
     serve(llm("vllm", "--page=vllm")).loses_next_request = True
     sim.sleep(120)

@@ -5,11 +5,13 @@ steps, and stops generating at SIGTERM. `--page=NAME` picks whose metrics it sho
 """
 
 import asyncio
+import math
 import signal
 import time
 from dataclasses import replace
 
 from tests.support.memory import MemoryGroup
+from trtllmd.groups.base import Member, ProcessId
 
 PAGES = {
     "vllm": "vllm:num_requests_running {running}\nvllm:num_requests_waiting {queued}\n"
@@ -60,6 +62,8 @@ class LlmGroup(MemoryGroup):
         self.loses_next_request = False
         self.dead_engine = False
         self.flaw = self.flags.get("flaw")
+        self.workers = []
+        self._spinning = {}
         self.counts = dict.fromkeys(("running", "queued", "tokens", "steps", "finished"), 0)
         self._engine = None
 
@@ -69,6 +73,14 @@ class LlmGroup(MemoryGroup):
         if self._engine is None or self._engine.done():
             self._engine = asyncio.ensure_future(self._run(), loop=self._loop)
         return self.requests[-1]
+
+    def fork(self, name, parent=None, spins=False):
+        """Adds a process to the group, and returns it."""
+        pid = 10_000 + len(self.workers)
+        worker = Member(ProcessId(pid, 1), (parent.id if parent else self.child).pid, name, "S")
+        self.workers.append(worker)
+        self._spinning[worker.id] = time.monotonic() if spins else math.inf
+        return worker
 
     async def _run(self):
         while self.requests and self.running and not self.signals:
@@ -116,7 +128,9 @@ class LlmGroup(MemoryGroup):
         # A server's front end idles while its engine works, unless it is the engine.
         cpu = time.monotonic() if self.threads_taken and not self.stopped else 0
         state = "T" if self.stopped else "S"
-        return [replace(one, cpu=cpu, state=state) for one in await super().members()]
+        own = [replace(one, cpu=cpu, state=state) for one in await super().members()]
+        now = time.monotonic()
+        return own + [replace(w, cpu=max(now - self._spinning[w.id], 0)) for w in self.workers]
 
     def signal(self, process, signum):
         if signum == signal.SIGCONT:

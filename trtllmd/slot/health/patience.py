@@ -7,7 +7,7 @@ what is limited is not the wait, but the time in which the server shows no sign 
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from trtllmd.groups.base import Member
+from trtllmd.groups.base import Member, ProcessId
 from trtllmd.slot.health.http import Patience, Reply
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.page import Reading
@@ -18,6 +18,8 @@ STANDSTILL = (30.0, 40.0)  # it is seen to do nothing. A kernel's first compile 
 SILENCE = (200.0, 240.0)  # nothing shows whether it works. It may have a queue of minutes
 _TICK = 2.0
 _IDLE_CPU = 0.02  # of a core
+# Triton, PyTorch, FlashInfer and DeepGEMM run these when a request needs a new kernel.
+_COMPILERS = {"ninja", "nvcc", "cicc", "ptxas", "tileiras", "cc1", "cc1plus", "clang", "clang++"}
 
 
 class Silence:
@@ -33,6 +35,8 @@ class Silence:
         self._unread = 0.0  # for so long the metrics have not answered either
         self._listener: Member | None = None
         self._idle = 0.0  # for so long the process that listens has used no CPU
+        self._compilers: dict[ProcessId, float] = {}  # This holds the CPU time of each.
+        self._compiled = 0.0
 
     @property
     def is_idle(self) -> bool:
@@ -54,21 +58,40 @@ class Silence:
         metrics = self._metrics
         if metrics.is_blind:
             return
-        self.seconds = self.seconds + _TICK if metrics.advances == self._advances else 0.0
+        stands_still = metrics.advances == self._advances
+        members = await self._launch.group.members() if stands_still else []
+        is_silent = stands_still and not self._is_compiling(members)
+        self.seconds = self.seconds + _TICK if is_silent else 0.0
+        self._compiled = self._compiled if stands_still else 0.0
         self._unread = self._unread + _TICK if metrics.readings == self._readings else 0.0
         self._advances, self._readings = metrics.advances, metrics.readings
         before, self._listener = (
             self._listener,
-            await self._find_listener() if self.seconds else None,
+            await self._find_listener(members) if self.seconds else None,
         )
         now = self._listener
         unused = before and now and now.cpu - before.cpu <= _IDLE_CPU * _TICK
         self._idle = self._idle + _TICK if unused else 0.0
 
-    async def _find_listener(self) -> Member | None:
+    def _is_compiling(self, members: list[Member]) -> bool:
+        """Returns whether a compiler has worked since the last tick. An engine that spins looks
+        just as busy, so no other process counts. A compile may take as long as a load may."""
+        before, self._compilers = self._compilers, {}
+        pids: set[int] = set()
+        for member in members:
+            if member.alive and (member.name in _COMPILERS or member.parent in pids):
+                pids.add(member.id.pid)
+                self._compilers[member.id] = member.cpu
+        used = sum(cpu - before.get(process, 0.0) for process, cpu in self._compilers.items())
+        if used <= _IDLE_CPU * _TICK:
+            return False
+        self._compiled += _TICK
+        return self._compiled <= self._launch.record.blueprint.settings.start_timeout
+
+    async def _find_listener(self, members: list[Member]) -> Member | None:
         group, known = self._launch.group, self._listener
         process = known.id if known else await group.listener(self._launch.spec.probes.port)
-        return next((member for member in await group.members() if member.id == process), None)
+        return next((member for member in members if member.id == process), None)
 
 
 async def ask_patiently(

@@ -63,7 +63,7 @@ class LlmGroup(MemoryGroup):
         self.dead_engine = False
         self.flaw = self.flags.get("flaw")
         self.workers = []
-        self._spinning = {}
+        self._spinning, self._ends = {}, {}
         self.counts = dict.fromkeys(("running", "queued", "tokens", "steps", "finished"), 0)
         self._engine = None
 
@@ -80,7 +80,18 @@ class LlmGroup(MemoryGroup):
         worker = Member(ProcessId(pid, 1), (parent.id if parent else self.child).pid, name, "S")
         self.workers.append(worker)
         self._spinning[worker.id] = time.monotonic() if spins else math.inf
+        self._ends[worker.id] = self._loop.create_future()
         return worker
+
+    def end(self, worker, status):
+        """Ends a worker with this wait status. Its parent never collects it."""
+        self.workers[self.workers.index(worker)] = replace(worker, state="Z", alive=False)
+        self._ends[worker.id].set_result(status)
+
+    async def exited(self, process):
+        if process in self._ends:
+            return await asyncio.shield(self._ends[process])
+        return await super().exited(process)
 
     async def _run(self):
         while self.requests and self.running and not self.signals:

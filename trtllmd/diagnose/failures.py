@@ -12,6 +12,7 @@ UNANSWERED = (HUNG, "unhealthy")
 START_TIMEOUT = "start-timeout"
 RANK_GONE = "rank-gone"
 STUB_GONE = "stub-gone"
+WORKER_DIED = "worker-died"
 GPU_FAULT = "gpu-fault"
 DETACHED = "detached"
 PORT_HELD = "port-held"  # a signature
@@ -21,7 +22,7 @@ XID_ADVICE = (
     "if this recurs on one card whatever runs there, cordon the card."
 )
 # A SIGKILL could be behind these.
-MAY_BE_KILLED = ("rank-killed", "engine-died", "stub-dead", STUB_GONE, "worker-died", "shim-lost")
+MAY_BE_KILLED = ("rank-killed", "engine-died", "stub-dead", STUB_GONE, WORKER_DIED, "shim-lost")
 CONTAINER_USER_ADVICE = (
     "The container runs as the daemon's user. "
     'If its image expects root, set container.user = "root".'
@@ -123,10 +124,22 @@ def stub_gone(rank: int | None, pid: int) -> Failure:
 def worker_died(name: str, pid: int, number: int, *, hung: bool) -> Failure:
     then = "stopped answering" if hung else "exited with status 0"
     return Failure(
-        id="worker-died",
+        id=WORKER_DIED,
         cause=f"a worker died of {Signals(number).name}, and the server then {then}",
         advice="Read its last lines with `trtllmctl logs SLOT`.",
         evidence=(f"pid {pid} ({name}) died of signal {number}",),
+    )
+
+
+def worker_died_in_load(name: str, pid: int, code: int) -> Failure:
+    """`code` is an exit status, or the negative number of a signal."""
+    names = {-number: number.name for number in Signals}
+    how = f"died of {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with {code}"
+    return Failure(
+        id=WORKER_DIED,
+        cause=f"a worker {how} during the load, and the server kept waiting for it",
+        advice="Read its last lines with `trtllmctl logs SLOT`.",
+        evidence=(f"pid {pid} ({name}) {how}",),
     )
 
 

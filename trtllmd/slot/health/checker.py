@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -110,15 +110,16 @@ class HealthChecker:
         self.notices[key] = replace(first_seen, count=first_seen.count + 1, time=time.time())
 
     async def await_ready(self) -> bool:
-        """False if the group never ran, or has lost a rank."""
+        """Returns False if the group never ran, or has lost a rank or a worker."""
 
-        async def watch_ranks() -> None:
-            self._fail(await processes.rank_lost_in_load(self._launch))
+        async def watch(loss: Callable[[Launch], Awaitable[Failure]]) -> None:
+            self._fail(await loss(self._launch))
 
         answered = asyncio.ensure_future(
             await_ready(self._launch, self._client, lambda why: self._feed(Faltered(why)))
         )
-        return await first(answered, watch_ranks()) == 0 and answered.result()
+        losses = watch(processes.rank_lost_in_load), watch(processes.worker_lost_in_load)
+        return await first(answered, *losses) == 0 and answered.result()
 
     async def round_trip(self) -> None:
         """Send the inference probe, wait for its answer, and judge nothing."""

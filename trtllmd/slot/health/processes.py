@@ -18,6 +18,10 @@ REPORT_SECONDS, _REPORT_SECONDS_IN_LOAD = 2.0, 5.0
 _LOOKS_A_SECOND = 4
 _MOST_WATCHED = 256
 _LOOK_AGAIN = 60.0  # for the stubs of models that were loaded since
+# A load can't end without these. A server may kill other helpers, such as an autotuner's.
+_ENGINE_PARTS = ("VLLM::EngineCor", "VLLM::Worker", "sglang::schedul", "sglang::detoken")
+_LOOK_IN_LOAD = 2.0
+_NOTICE_SECONDS = 20.0  # A server that notices a dead worker exits, and says more than we can.
 
 
 async def first_loss(launch: Launch) -> Failure:
@@ -45,6 +49,40 @@ async def rank_lost_in_load(launch: Launch) -> Failure:
         if lost := await _first_exit(launch.group, [*ranks], None if launch.ranks_known else 0.5):
             await asyncio.sleep(_REPORT_SECONDS_IN_LOAD)
             return failures.rank_gone(ranks[lost])
+
+
+async def worker_lost_in_load(launch: Launch) -> Failure:
+    """Returns once a part of the engine has crashed, and the server has done nothing about it."""
+    group = launch.group
+    ended: set[ProcessId] = set()
+    while True:
+        parts = [part for part in await _engine_parts(group) if part.id not in ended]
+        exits = [asyncio.ensure_future(group.exited(part.id)) for part in parts]
+        if (position := await first(*exits, timeout=_LOOK_IN_LOAD)) is None:
+            continue
+        lost, status = parts[position], exits[position].result()
+        ended.add(lost.id)
+        if not status:
+            continue
+        if os.WIFSIGNALED(status):
+            launch.note_dead_worker(lost, os.WTERMSIG(status))
+        await asyncio.sleep(_NOTICE_SECONDS)
+        known = {part.id for part in parts}
+        successors = (part for part in await _engine_parts(group) if part.id not in known)
+        if not any(part.alive and part.name == lost.name for part in successors):
+            code = os.waitstatus_to_exitcode(status)
+            return failures.worker_died_in_load(lost.name, lost.id.pid, code)
+
+
+async def _engine_parts(group: Group) -> list[Member]:
+    """Returns zombies too. What a part forks has its name, and may end as it likes."""
+    members = await group.members()
+    names = {member.id.pid: member.name for member in members}
+    return [
+        member
+        for member in members
+        if member.name.startswith(_ENGINE_PARTS) and names.get(member.parent) != member.name
+    ][:_MOST_WATCHED]
 
 
 async def watch_workers(launch: Launch, suspect: Callable[[], None]) -> None:

@@ -135,9 +135,11 @@ def usage(uuid: str, handle: Handle) -> Json:
         temperature = ask("nvmlDeviceGetTemperatureV", handle, pynvml.NVML_TEMPERATURE_GPU)
     # Not the graphics processes: a desktop on the card is no reason for a slot to wait.
     processes = ask("nvmlDeviceGetComputeRunningProcesses", handle) or ()
+    # Linux keeps pages on such a card after their process has ended, and puts its own there.
+    is_telling = processes or not _is_numa_node(handle)
     return {
         "uuid": uuid,
-        "memory_used": memory.used if memory else None,
+        "memory_used": memory.used if memory and is_telling else None,
         "memory_total": memory.total if memory else None,
         "utilization": rates.gpu if rates else None,
         "temperature": temperature,
@@ -164,6 +166,12 @@ def _memory(handle: Handle) -> Any:
     # The first version counts what the driver reserves as used: 615 MiB on an idle H200.
     function = "nvmlDeviceGetMemoryInfo"
     return ask(function, handle, pynvml.nvmlMemory_v2) or ask(function, handle)
+
+
+def _is_numa_node(handle: Handle) -> bool:
+    """Returns whether Linux manages the card's memory, as it does by default on a GH200."""
+    node = ask("nvmlDeviceGetNumaNodeId", handle)
+    return node is not None and node >= 0
 
 
 def _mig_is_on(handle: Handle) -> bool:

@@ -99,6 +99,11 @@ def test_memory_that_no_listed_process_holds_makes_a_slot_wait(node, nvml):
     node.wait_ready()
 
 
+def test_memory_that_lingers_on_a_card_that_is_a_numa_node_holds_up_nothing(node, nvml):
+    nvml.set(0, memory_used=40 << 30, memory_node=1)
+    assert node.run({"a": server.slot(gpus=[0])})["a"]["state"] == "ready"
+
+
 @pytest.mark.parametrize("visible", [True, False], ids=["host", "container"])
 def test_slots_that_share_a_gpu_wait_for_strangers_but_not_for_each_other(
     node, nvml, stranger, visible

@@ -142,6 +142,10 @@ class Functions:
     def DeviceGetMemoryAffinity(self, gpu, size, words, scope):
         set_bits(words, [gpu["numa_node"]])
 
+    def DeviceGetNumaNodeId(self, gpu, node):
+        node.value = gpu.get("memory_node", 0)
+        return 0 if "memory_node" in gpu else NOT_SUPPORTED
+
     def DeviceGetCpuAffinity(self, gpu, size, words):
         set_bits(words, gpu["cpus"])
 

@@ -5,6 +5,7 @@ steps, and stops generating at SIGTERM. `--page=NAME` picks whose metrics it sho
 """
 
 import asyncio
+import json
 import math
 import signal
 import time
@@ -49,6 +50,7 @@ class LlmGroup(MemoryGroup):
     """It takes these flags too:
 
     --page=NAME  --batch=N  --api-key=KEY  --routes=PATH,...  --dies-of-a-request  --flaw=NAME
+    --dev-mode  --version=NUMBER
     """
 
     def __init__(self, spec, pid, boot_id):
@@ -62,6 +64,7 @@ class LlmGroup(MemoryGroup):
         self.loses_next_request = False
         self.dead_engine = False
         self.flaw = self.flags.get("flaw")
+        self.is_asleep = self.is_prepared = False
         self.workers = []
         self._spinning, self._ends = {}, {}
         self.counts = dict.fromkeys(("running", "queued", "tokens", "steps", "finished"), 0)
@@ -97,7 +100,7 @@ class LlmGroup(MemoryGroup):
         while self.requests and self.running and not self.signals:
             batch = self.requests[: int(self.flags.get("batch", 1))]
             await asyncio.sleep(1 / STEPS_A_SECOND + sum(request.prefill for request in batch))
-            if self.engine_frozen or self.stopped or self.signals:
+            if self.engine_frozen or self.is_asleep or self.stopped or self.signals:
                 continue
             self.counts["steps"] += 1
             for request in batch:
@@ -119,6 +122,14 @@ class LlmGroup(MemoryGroup):
             return 401, f"the key is not {key}"
         if path == "/health":
             return (503 if self.dead_engine else 200), ""
+        if path == "/version":
+            return 200, json.dumps({"version": self.flags.get("version", "0.36.0")})
+        if path == "/checkpoint/status":
+            return (200, '{"state":"prepared"}') if self.is_prepared else (503, '{"state":"running"}')
+        if path == "/is_sleeping" and "dev-mode" in self.flags:
+            while self.engine_frozen:  # The engine itself answers this.
+                await asyncio.sleep(1)
+            return 200, json.dumps({"is_sleeping": self.is_asleep}, separators=(",", ":"))
         if path == "/metrics" and "page" in self.flags:
             return 200, PAGES[self.flags["page"]].format(**self.counts)
         if path not in self.flags.get("routes", "/infer,/v1/completions,/health_generate").split(

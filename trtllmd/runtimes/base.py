@@ -25,6 +25,7 @@ class ServerTraits:
     inference: InferenceProbe | None = None
     progress: Progress | None = None
     possible_progress: Progress | None = None
+    signs_of_sleep: tuple[tuple[str, str], ...] = ()
     counters_port: str = "http"
     api_key: KeySources = field(default_factory=KeySources)
     drained_marker: str | None = None

@@ -24,6 +24,8 @@ class InferenceProbe:
     is_standard: bool = field(default=False, repr=False)
     # A sound server that can't serve this form may say so with a 5xx, so the next is tried too.
     errs_if_unfit: bool = field(default=False, repr=False)
+    # It takes the place of a client's conversation in the server's cache.
+    evicts_prompt: bool = field(default=False, repr=False)
 
     @property
     def forms(self) -> "list[InferenceProbe]":
@@ -82,6 +84,8 @@ class Probes:
     progress: Progress | None = None
     possible_progress: Progress | None = None  # a page that the server may or may not have
     reset_connections: bool = False  # so that they leave no TIME_WAIT on the server's port
+    # Each is a route, and a pattern for its reply while the server may have released its memory.
+    signs_of_sleep: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,7 @@ def _probes(slot: SlotSettings, assignment: Assignment, server: ServerTraits) ->
         progress=progress,
         possible_progress=None if progress else server.possible_progress,
         reset_connections=server.binds_exclusively,
+        signs_of_sleep=server.signs_of_sleep,
     )
 
 

@@ -39,6 +39,7 @@ class OpenAiServer(Runtime):
     KEY_VARIABLE: ClassVar[str | None] = None
     # Its probe asks for the token's log probability, which is the only place where a NaN shows.
     SHOWS_LOGPROBS: ClassVar[bool] = False
+    KEEPS_FEW_PROMPTS: ClassVar[bool] = False  # Any new prompt may evict a client's.
 
     @property
     def port_names(self) -> tuple[str, ...]:
@@ -104,6 +105,10 @@ class OpenAiServer(Runtime):
         """In `args` or in the options file."""
         in_file = any(_key_of(flag) in self.facts.option_keys for flag in flags)
         return in_file or self.value_of(*flags) is not None
+
+    def variable(self, name: str) -> str | None:
+        """Returns the value that the slot's `env` or `env_file` gives."""
+        return (self.settings.env_file_values | self.settings.env).get(name)
 
     def file_of(self, *flags: str) -> str | None:
         name = self.value_of(*flags)
@@ -228,6 +233,7 @@ class OpenAiServer(Runtime):
         plain = InferenceProbe(
             f"{prefix}/v1/completions", json.dumps(complete), None, True, is_standard=True
         )
+        plain = replace(plain, evicts_prompt=self.KEEPS_FEW_PROMPTS)
         stricter = replace(plain, body=json.dumps({**complete, "logprobs": 1}), errs_if_unfit=True)
         return replace(plain, fallback=fallback, stricter=stricter if self.SHOWS_LOGPROBS else None)
 

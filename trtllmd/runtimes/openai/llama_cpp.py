@@ -25,6 +25,7 @@ class LlamaCpp(OpenAiServer):
     MODEL_FLAGS = ("--model", "-m", "--hf-repo", "-hf", "-hfr")
     KEY_VARIABLE = "LLAMA_API_KEY"
     SHOWS_LOGPROBS = True
+    KEEPS_FEW_PROMPTS = True
 
     def check_files(self, path: str) -> None:
         checkpoint.require_gguf(path)

@@ -60,8 +60,11 @@ class Sglang(OpenAiServer):
         return argv
 
     def server(self, assignment: Assignment) -> ServerTraits:
+        usual = super().server(assignment)
         return replace(
-            super().server(assignment),
+            usual,
+            # No route says whether a client has released its memory, and a probe would then end it.
+            inference=None if self.sets("--enable-memory-saver") else usual.inference,
             default_env={
                 # Or else /health generates, takes a second or more, and fails during a JIT step.
                 "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

@@ -8,6 +8,11 @@ from trtllmd.runtimes.base import ServerTraits
 from trtllmd.runtimes.openai.base import LOOPBACK_ONLY, OpenAiServer
 from trtllmd.runtimes.spec import MetricNames
 
+_SLEEPS = ("/is_sleeping", r'"is_sleeping": ?true')  # Only development mode has this route.
+_IS_PREPARED = ("/checkpoint/status", r'"(prepared|preparing|resuming|restoring)"')
+# In old releases a request that meets a client's /sleep runs on freed memory.
+_IS_OLD = ("/version", r'"0\.([12]?\d|3[0-2])\.')
+
 
 class Vllm(OpenAiServer):
     PROGRAM = "vllm"
@@ -47,12 +52,18 @@ class Vllm(OpenAiServer):
         return self.name_arguments()
 
     def server(self, assignment: Assignment) -> ServerTraits:
-        usual = super().server(assignment)
         return replace(
-            usual,
-            # An engine that a client has put to sleep can't answer, and is not hung.
-            inference=None if self.sets("--enable-sleep-mode") else usual.inference,
+            super().server(assignment),
+            signs_of_sleep=self._signs_of_sleep,
             # With no VLLM_PORT, its internal ports are ephemeral ones: outside every pool.
             default_env={"VLLM_HOST_IP": "127.0.0.1", **LOOPBACK_ONLY},
             caches={"VLLM_CACHE_ROOT": "vllm"},
         )
+
+    @property
+    def _signs_of_sleep(self) -> tuple[tuple[str, str], ...]:
+        """An engine that a client has put to sleep or paused can't answer, and is not hung."""
+        takes_orders = self.variable("VLLM_SERVER_DEV_MODE") not in (None, "0")
+        if not self.sets("--enable-sleep-mode"):
+            return (_SLEEPS,) if takes_orders else ()
+        return (_IS_OLD, _IS_PREPARED, _SLEEPS) if takes_orders else (_IS_PREPARED, _SLEEPS)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
 from trtllmd.common.folder_calls import Hung
 from trtllmd.common.tasks import Pulse, first, until_beat
@@ -18,10 +18,12 @@ from trtllmd.logs.reader import Position, before, chunks, end_of
 from trtllmd.runtimes.spec import InferenceProbe
 from trtllmd.slot.health import processes
 from trtllmd.slot.health.client import ServerClient
+from trtllmd.slot.health.gentle import GentleClient
 from trtllmd.slot.health.http import Prober, Reply
 from trtllmd.slot.health.kinds import ProbeKind, digest_of
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
+from trtllmd.slot.health.patience import SILENCE
 from trtllmd.slot.health.probe import Attempt, Probe, Request
 from trtllmd.slot.health.readiness import await_ready
 from trtllmd.slot.health.verdict import Verdict, is_server_error, judge_inference, judge_liveness
@@ -62,6 +64,7 @@ class HealthChecker:
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self._client = ServerClient(prober, launch)
         self.metrics = ServerMetrics(self._client, launch)
+        self._gentle = GentleClient(self._client, self.metrics, launch)
 
         def probe(kind: ProbeKind) -> Probe:
             complain = partial(self._complain, kind)
@@ -124,19 +127,17 @@ class HealthChecker:
     async def round_trip(self) -> None:
         """Send the inference probe, wait for its answer, and judge nothing."""
         if probe := self._accepted or self._launch.spec.probes.inference:
-            await self._client.ask(probe.path, asyncio.Future, probe.body)
+            await self._gentle.ask(probe, asyncio.Future)
 
     async def answers_within(self, seconds: float) -> bool:
         """Its inference probe; or with none that it takes, its health route."""
         probes = self._launch.spec.probes
         for probe in self._forms():
-            reply = await self._client.ask(
-                probe.path, seconds, probe.body, expect=probe.expect or ""
-            )
+            reply = await self._gentle.ask(probe, seconds)
             verdict = self._judge_inference(probe, reply, self._accepted is not None)
             if verdict is not Verdict.REJECTED:
                 self._has_just_answered = verdict is Verdict.PASSED
-                return self._has_just_answered
+                return self._has_just_answered or reply.spared
         return not probes.ready_path or (await self._client.ask(probes.ready_path, seconds)).ok
 
     async def watch(self) -> None:
@@ -173,7 +174,7 @@ class HealthChecker:
             await self._scan_log()
             seen = self._suspicions
             if path := self._launch.spec.probes.live_path:
-                self._count(self.liveness, await self.liveness.send(_liveness_request(path)))
+                self._count(self.liveness, await self.liveness.send(self._liveness_request(path)))
             # An inference probe may be slow to notice what the log said at once.
             if not self._complaints and self._launch.spec.probes.inference is None:
                 self._well_until.append(logged)
@@ -183,9 +184,12 @@ class HealthChecker:
         has_answered, self._has_just_answered = self._has_just_answered, False
         if has_answered and self.first_inference:  # or it would delay the request that woke it
             await self._rest(self._inference_interval(), self._suspicions)
+        seen = self._suspicions
         while probe := self._launch.spec.probes.inference:
+            is_calm = seen == self._suspicions and not self.inference.tally.streak
             logged, seen = await self._log_end(), self._suspicions
-            attempt = await self._ask_for_inference()
+            has_inferred = self._launch.record.first_inference != "due"
+            attempt = await self._ask_for_inference(is_routine=is_calm and has_inferred)
             self._count(self.inference, attempt)
             if self.first_inference is None and await self._is_conclusive(attempt):
                 self.first_inference = attempt.verdict
@@ -213,16 +217,11 @@ class HealthChecker:
             return [self._accepted]
         return probe.forms if probe else []
 
-    async def _ask_for_inference(self) -> Attempt:
+    async def _ask_for_inference(self, *, is_routine: bool) -> Attempt:
         """Tries each form in turn. If none passes, the first error or else rejection says why."""
         refusals: list[Attempt] = []
         for form in self._forms():
-            judge = partial(self._judge_inference, form)
-            attempt = await self.inference.send(
-                Request(
-                    form.path, form.body, digest_of(form), judge, form.expect or "", form.is_standard
-                )
-            )
+            attempt = await self.inference.send(self._inference_request(form, is_routine))
             if attempt.verdict is Verdict.PASSED:
                 self._accepted = form
             may_be_unfit = (
@@ -236,6 +235,23 @@ class HealthChecker:
             refusals.append(attempt)
         return next((one for one in refusals if one.verdict is Verdict.FAILED), refusals[0])
 
+    def _liveness_request(self, path: str) -> Request:
+        def judge(reply: Reply, trusted: bool) -> Verdict:
+            return judge_liveness(reply, trusted=trusted)
+
+        return Request(path, partial(self._client.ask, path), digest_of(path), judge)
+
+    def _inference_request(self, form: InferenceProbe, is_routine: bool) -> Request:
+        return Request(
+            form.path,
+            partial(self._gentle.ask, form, is_routine=is_routine),
+            digest_of(form),
+            partial(self._judge_inference, form),
+            is_standard=form.is_standard,
+            # An engine answers nothing while it moves its weights, which can take minutes.
+            least_patience=SILENCE[1] if self._gentle.takes_sleep_orders else 0.0,
+        )
+
     def _judge_inference(self, form: InferenceProbe, reply: Reply, trusted: bool) -> Verdict:
         if form.is_standard and has_broken_numbers(reply):
             return Verdict.FAILED if trusted else Verdict.REJECTED
@@ -247,7 +263,7 @@ class HealthChecker:
         if attempt.verdict is Verdict.REJECTED and (attempt.reply.status or 0) >= 500 and path:
             # An engine that has died of the request answers it with an error too.
             return (await self._client.ask(path, self._settings.timeout)).ok
-        return attempt.verdict in (Verdict.PASSED, Verdict.REJECTED)
+        return attempt.verdict in (Verdict.PASSED, Verdict.REJECTED) or attempt.reply.spared
 
     def _inference_interval(self) -> float:
         given = self._settings.inference
@@ -315,10 +331,3 @@ class HealthChecker:
                 self.probe_now()
             if signature.notice:
                 self.notice(signature.id, signature.cause, signature.advice)
-
-
-@lru_cache
-def _liveness_request(path: str) -> Request:
-    return Request(
-        path, None, digest_of(path), lambda reply, trusted: judge_liveness(reply, trusted=trusted)
-    )

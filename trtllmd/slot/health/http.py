@@ -38,6 +38,7 @@ class Reply:
     text: str = ""  # the body, or why there is none
     timed_out: bool = False  # with a status: the reply began, and did not end
     our_fault: bool = False
+    spared: bool = False  # The request was not sent, because it would have harmed the server.
 
     @property
     def ok(self) -> bool:

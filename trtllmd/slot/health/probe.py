@@ -1,8 +1,7 @@
 """One kind of probe of one launch: sends it, judges the reply, and keeps the tally."""
 
 import asyncio
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from trtllmd.common.text import shorten
@@ -11,7 +10,7 @@ from trtllmd.config.settings import HealthSettings, InferenceSettings
 from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
 from trtllmd.slot.health.client import ServerClient
-from trtllmd.slot.health.http import Reply
+from trtllmd.slot.health.http import Patience, Reply
 from trtllmd.slot.health.kinds import ProbeKind
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
@@ -26,11 +25,11 @@ _USUAL_FAILURES = HealthSettings().failures
 
 class Request(NamedTuple):
     path: str
-    body: str | None
+    ask: Callable[[Patience], Awaitable[Reply]]
     digest: str  # stands for it in the launch's list of trusted probes
     judge: Callable[[Reply, bool], Verdict]  # also takes whether it is trusted
-    expect: str = ""
     is_standard: bool = False  # `InferenceProbe` explains this.
+    least_patience: float = 0.0  # The server may be silent for so many seconds in any case.
 
 
 class Attempt(NamedTuple):
@@ -85,11 +84,13 @@ class Probe:
         if not self._was_troubled:
             self._progress = None  # what moved before this probe says nothing of now
         if self._is_patient:
-            ask = partial(self._client.ask, request.path, body=request.body, expect=request.expect)
             # A config that allows more failures than usual means to allow a long silence.
             allowed = self._health.failures
-            at_least = allowed * timeout if allowed > _USUAL_FAILURES else 0
-            reply = await ask_patiently(ask, self._launch, self._metrics, at_least, self._on_late)
+            given = allowed * timeout if allowed > _USUAL_FAILURES else 0
+            at_least = max(given, request.least_patience)
+            reply = await ask_patiently(
+                request.ask, self._launch, self._metrics, at_least, self._on_late
+            )
         else:
             reply, advanced = await self._ask_within(request, timeout)
         verdict = request.judge(reply, self._trusts(request))
@@ -119,7 +120,7 @@ class Probe:
         """Returns the failure, if this was one too many."""
         request, reply, verdict = attempt
         self.tally.add(verdict)
-        self.latency = reply.seconds
+        self.latency = self.latency if reply.spared else reply.seconds
         if verdict is Verdict.UNKNOWN:
             return None
         trusted = self._launch.record.trusted_probes or ()
@@ -167,7 +168,7 @@ class Probe:
             timeout / 4, lambda: early.append(asyncio.ensure_future(self._advanced()))
         )
         try:
-            reply = await self._client.ask(request.path, timeout, request.body)
+            reply = await request.ask(timeout)
             timer.cancel()
             failed = reply.timed_out or not reply.ok
             return reply, failed and any(await asyncio.gather(*early))

@@ -38,6 +38,8 @@ def judge_inference(
 
     A probe that is not `trusted` may as well be the reason for an error or a wrong answer.
     """
+    if reply.spared:
+        return Verdict.BUSY
     if reply.status in (None, _TOO_MANY_REQUESTS):
         return _plainly(reply)
     # Older Tritons answer 400 even for a dead stub, and a stream's error comes after its 200.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.memory_llm import LlmGroup, llm
+from tests.support.memory_llm import LlmGroup, TwoEngines, llm
 from tests.support.simulation import slot
 
 PROBED = {"inference": {"path": "/infer"}}
@@ -119,6 +119,17 @@ def test_a_compile_may_take_as_long_as_a_load(sim, serve):
     server.fork("ptxas", spins=True)
     server.engine_frozen = True
     assert 600 < until_replaced(sim) <= 660
+
+
+@pytest.mark.parametrize("engine", ["0", "1"])
+def test_one_frozen_engine_among_data_parallel_ones_is_seen(sim, engine):
+    sim.backend.new_group = TwoEngines
+    sim.run({"a": llm("vllm", "-dp", "2")})
+    sim.sleep(300)
+    assert_left_alone(sim)
+    sim.group("a").frozen = engine
+    assert until_replaced(sim) <= 60
+    assert f"of engine {engine} gave no answer" in sim.shown("a")["last_failure"]["evidence"][0]
 
 
 def test_one_lost_probe_restarts_nothing(sim, serve):

@@ -173,3 +173,26 @@ def llm(runtime, *flags, **settings):
         "args": [*flags],
         **settings,
     }
+
+
+class TwoEngines(LlmGroup):
+    """It is vLLM with two data-parallel engines. The second is always busy, unless it freezes."""
+
+    frozen = None
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._tokens = {"0": 0, "1": 0}
+
+    async def answer(self, path, body, headers):
+        if path == "/metrics":
+            self._tokens["1"] += self.frozen != "1"
+            lines = (f'vllm:generation_tokens_total{{engine="{e}"}} {n}' for e, n in self._tokens.items())
+            return 200, "\n".join(lines)
+        if path == "/v1/completions":
+            # Left to itself, it avoids an engine that holds a request.
+            engine = headers.get("X-data-parallel-rank", "1" if self.frozen == "0" else "0")
+            if engine == self.frozen:
+                await asyncio.Future()
+            self._tokens[engine] += 1
+        return await super().answer(path, body, headers)

@@ -45,6 +45,9 @@ class MetricNames:
     each_step: tuple[str, ...] = ()  # these change with every step of the engine
     each_request: tuple[str, ...] = ()  # these only when a request ends
     cuts_requests: bool = False  # this server stops generating at SIGTERM
+    # This label tells data-parallel engines apart, and this header sends a request to one.
+    engine_label: str | None = None
+    engine_header: str = ""
 
 
 @dataclass(frozen=True)

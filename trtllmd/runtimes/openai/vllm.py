@@ -9,7 +9,7 @@ from trtllmd.runtimes.openai.base import LOOPBACK_ONLY, OpenAiServer
 from trtllmd.runtimes.spec import MetricNames
 
 _SLEEPS = ("/is_sleeping", r'"is_sleeping": ?true')  # Only development mode has this route.
-_IS_PREPARED = ("/checkpoint/status", r'"(prepared|preparing|resuming|restoring)"')
+_IS_PREPARED = ("/checkpoint/status", r'"(preparing|prepared|restoring)"')
 # In old releases a request that meets a client's /sleep runs on freed memory.
 _IS_OLD = ("/version", r'"0\.([12]?\d|3[0-2])\.')
 
@@ -28,6 +28,8 @@ class Vllm(OpenAiServer):
             "vllm:gpu_cache_usage_perc",
         ),
         cuts_requests=True,
+        engine_label="engine",
+        engine_header="X-data-parallel-rank",
     )
     SIZE_FLAGS = {
         "tp": ("--tensor-parallel-size", "-tp", "--tensor-parallel", "--tensor_parallel_size"),

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -221,7 +221,7 @@ class HealthChecker:
         """Tries each form in turn. If none passes, the first error or else rejection says why."""
         refusals: list[Attempt] = []
         for form in self._forms():
-            attempt = await self.inference.send(self._inference_request(form, is_routine))
+            attempt = await self._ask_each_engine(form, is_routine)
             if attempt.verdict is Verdict.PASSED:
                 self._accepted = form
             may_be_unfit = (
@@ -241,15 +241,27 @@ class HealthChecker:
 
         return Request(path, partial(self._client.ask, path), digest_of(path), judge)
 
-    def _inference_request(self, form: InferenceProbe, is_routine: bool) -> Request:
+    async def _ask_each_engine(self, form: InferenceProbe, is_routine: bool) -> Attempt:
+        """Returns the first attempt that went wrong, or else the last."""
+        engines: Sequence[str | None] = self.metrics.engines or [None]
+        for engine in engines:
+            attempt = await self.inference.send(self._inference_request(form, is_routine, engine))
+            if attempt.verdict not in (Verdict.PASSED, Verdict.BUSY):
+                break
+        return attempt
+
+    def _inference_request(
+        self, form: InferenceProbe, is_routine: bool, engine: str | None
+    ) -> Request:
         return Request(
             form.path,
-            partial(self._gentle.ask, form, is_routine=is_routine),
+            partial(self._gentle.ask, form, is_routine=is_routine, engine=engine),
             digest_of(form),
             partial(self._judge_inference, form),
             is_standard=form.is_standard,
             # An engine answers nothing while it moves its weights, which can take minutes.
             least_patience=SILENCE[1] if self._gentle.takes_sleep_orders else 0.0,
+            engine=engine,
         )
 
     def _judge_inference(self, form: InferenceProbe, reply: Reply, trusted: bool) -> Verdict:

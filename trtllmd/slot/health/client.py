@@ -34,11 +34,13 @@ class ServerClient:
         expect: str = "",
         port: int | None = None,
         series: Collection[str] = (),
+        headers: Mapping[str, str] | None = None,
     ) -> Reply:
         probes, given = self._launch.spec.probes, self._launch.record.blueprint.settings.health
         if given.headers != self._made_from:  # a reload may change them
             await self._make_headers(given.headers)
-        target = Target(probes.host, port or probes.port, self._headers, probes.reset_connections)
+        headers = {**self._headers, **(headers or {})}
+        target = Target(probes.host, port or probes.port, headers, probes.reset_connections)
         return await self._prober.ask(target, path, patience, body, expect, series)
 
     async def _make_headers(self, given: Mapping[str, str]) -> None:

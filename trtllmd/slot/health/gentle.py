@@ -21,7 +21,12 @@ class GentleClient:
         self.takes_sleep_orders = False  # Clients can have its engine move all of its weights.
 
     async def ask(
-        self, form: InferenceProbe, patience: Patience, *, is_routine: bool = False
+        self,
+        form: InferenceProbe,
+        patience: Patience,
+        *,
+        is_routine: bool = False,
+        engine: str | None = None,
     ) -> Reply:
         """Returns the server's reply, or one that is marked as spared.
 
@@ -35,7 +40,11 @@ class GentleClient:
             if check.result():
                 return Reply(time.monotonic() - began, 200, spared=True)
         self._sent += 1
-        return await self._client.ask(form.path, patience, form.body, expect=form.expect or "")
+        last = self._metrics.last
+        headers = {last.names.engine_header: engine} if engine and last else {}
+        return await self._client.ask(
+            form.path, patience, form.body, expect=form.expect or "", headers=headers
+        )
 
     async def _would_harm(self, keeps_prompt: bool) -> bool:
         for path, sign in self._launch.spec.probes.signs_of_sleep:

@@ -1,6 +1,7 @@
 """Reads one launch's metrics: whether it makes progress, and how much it has to do."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
 
 from trtllmd.runtimes.spec import Progress
@@ -29,6 +30,7 @@ class ServerMetrics:
         self.readings = 0
         self.is_blind = False  # the daemon itself could not ask, when it last tried
         self.advances = 0  # how many of them showed progress
+        self._engine_advances: Counter[str] = Counter()
         self._misses = 0
         self._tokens: tuple[float, float] | None = None  # a time, and the count then
         self._rate: float | None = None
@@ -48,6 +50,14 @@ class ServerMetrics:
         page = self.page
         return bool(page and (page.names or page.in_flight) and self._misses < _LOOKS)
 
+    @property
+    def engines(self) -> list[str]:
+        """Returns the names of its data-parallel engines, if it has several."""
+        return list(self.last.engines) if self.last else []
+
+    def advances_of(self, engine: str | None) -> int:
+        return self.advances if engine is None else self._engine_advances[engine]
+
     def reset(self) -> None:
         """After a reload, which may name other counters or bring a key."""
         self.last, self.load, self._misses = None, None, 0
@@ -64,6 +74,8 @@ class ServerMetrics:
             return None
         # Any change: a sum falls when a model is unloaded.
         self.advances += bool(self.last and self.last.progress != reading.progress)
+        for engine, progress in self.last.engines.items() if self.last else ():
+            self._engine_advances[engine] += progress != reading.progress_of(engine)
         self.last, self.load = reading, self._load(reading)
         self._misses = 0 if self.load else self._misses + 1
         self.readings += 1

@@ -1,6 +1,7 @@
 """What a server's Prometheus page says of its work. No I/O."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from trtllmd.runtimes.spec import MetricNames, Progress
 
 _UNKNOWN_SERVER = MetricNames(running=(), queued=())
 _MOST_LINES = 1000  # of the series that we know
+_ENGINE = re.compile("[0-9]{1,3}")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Reading:
     in_flight: float | None
     tokens: float | None
     names: MetricNames
+    engines: dict[str, tuple[float, ...]]  # This has the progress of each, if there are several.
+
+    def progress_of(self, engine: str | None) -> tuple[float, ...]:
+        return self.engines.get(engine or "", self.progress)
 
 
 def series_of(progress: Progress) -> set[str]:
@@ -64,8 +70,20 @@ def read_page(page: str, progress: Progress) -> Reading | None:
         in_flight=total(*progress.in_flight) if progress.in_flight else in_flight,
         tokens=next((value for value in map(total, names.tokens) if value is not None), None),
         names=names,
+        engines=_engines(lines, names),
     )
     return reading if values or running is not None or reading.in_flight is not None else None
+
+
+def _engines(lines: list[str], names: MetricNames) -> dict[str, tuple[float, ...]]:
+    found: dict[str, tuple[float, ...]] = {}
+    for line in lines if names.engine_label else ():
+        for sample in _samples(line) if line.startswith(names.each_step) else ():
+            engine = sample.labels.get(names.engine_label or "", "")
+            if _ENGINE.fullmatch(engine) and math.isfinite(sample.value):
+                found[engine] = (*found.get(engine, ()), sample.value)
+    # The header counts from 0 within one server, whereas its labels may begin higher.
+    return found if len(found) > 1 and "0" in found else {}
 
 
 def _total(lines: list[str], selectors: Sequence[str], progress: Progress) -> float | None:

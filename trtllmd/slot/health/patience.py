@@ -28,10 +28,11 @@ class Silence:
     It counts its own ticks, so that time in which the daemon was suspended costs only one.
     """
 
-    def __init__(self, launch: Launch, metrics: ServerMetrics) -> None:
-        self._launch, self._metrics = launch, metrics
+    def __init__(self, launch: Launch, metrics: ServerMetrics, engine: str | None) -> None:
+        """If the probe goes to one data-parallel engine, the others' work is no sign of life."""
+        self._launch, self._metrics, self._engine = launch, metrics, engine
         self.seconds = 0.0
-        self._advances, self._readings = metrics.advances, metrics.readings
+        self._advances, self._readings = metrics.advances_of(engine), metrics.readings
         self._unread = 0.0  # for so long the metrics have not answered either
         self._listener: Member | None = None
         self._idle = 0.0  # for so long the process that listens has used no CPU
@@ -58,13 +59,14 @@ class Silence:
         metrics = self._metrics
         if metrics.is_blind:
             return
-        stands_still = metrics.advances == self._advances
+        advances = metrics.advances_of(self._engine)
+        stands_still = advances == self._advances
         members = await self._launch.group.members() if stands_still else []
         is_silent = stands_still and not self._is_compiling(members)
         self.seconds = self.seconds + _TICK if is_silent else 0.0
         self._compiled = self._compiled if stands_still else 0.0
         self._unread = self._unread + _TICK if metrics.readings == self._readings else 0.0
-        self._advances, self._readings = metrics.advances, metrics.readings
+        self._advances, self._readings = advances, metrics.readings
         before, self._listener = (
             self._listener,
             await self._find_listener(members) if self.seconds else None,
@@ -98,11 +100,12 @@ async def ask_patiently(
     ask: Callable[[Patience], Awaitable[Reply]],
     launch: Launch,
     metrics: ServerMetrics,
+    engine: str | None,
     at_least: float,
     report: Callable[[Silence], None],
 ) -> Reply:
     """The reply has timed out only if the server is hung. `report` hears of each tick before."""
-    silence, give_up = Silence(launch, metrics), asyncio.Event()
+    silence, give_up = Silence(launch, metrics, engine), asyncio.Event()
     asks = [asyncio.ensure_future(ask(give_up.wait))]
     reading: asyncio.Task[Reading | None] | None = None
     try:

@@ -30,6 +30,7 @@ class Request(NamedTuple):
     judge: Callable[[Reply, bool], Verdict]  # also takes whether it is trusted
     is_standard: bool = False  # `InferenceProbe` explains this.
     least_patience: float = 0.0  # The server may be silent for so many seconds in any case.
+    engine: str | None = None  # It goes to this one of several data-parallel engines.
 
 
 class Attempt(NamedTuple):
@@ -89,7 +90,7 @@ class Probe:
             given = allowed * timeout if allowed > _USUAL_FAILURES else 0
             at_least = max(given, request.least_patience)
             reply = await ask_patiently(
-                request.ask, self._launch, self._metrics, at_least, self._on_late
+                request.ask, self._launch, self._metrics, request.engine, at_least, self._on_late
             )
         else:
             reply, advanced = await self._ask_within(request, timeout)
@@ -99,7 +100,7 @@ class Probe:
         if (
             verdict is Verdict.FAILED
             and may_be_busy
-            and (advanced or await self._is_working(reply))
+            and (advanced or await self._is_working(reply, request.engine))
         ):
             verdict = if_busy
         self._was_troubled = may_be_busy and verdict is not Verdict.PASSED
@@ -128,7 +129,8 @@ class Probe:
             self._launch.note_probe_passed(self.kind)
         if verdict is Verdict.PASSED and request.digest not in trusted:
             self._launch.note_trusted_probes((*trusted[-_MOST_TRUSTED:], request.digest))
-        said = "" if verdict is Verdict.PASSED else f"{request.path} {self._describe(attempt)}"
+        asked = f"{request.path} of engine {request.engine}" if request.engine else request.path
+        said = "" if verdict is Verdict.PASSED else f"{asked} {self._describe(attempt)}"
         if verdict is Verdict.REJECTED:
             key = "health.path" if self.kind == "liveness" else "health.inference"
             step = (
@@ -165,7 +167,7 @@ class Probe:
         """And whether the counters moved. Only a slow probe reads them: an idle node stays idle."""
         early: list[asyncio.Future[bool]] = []
         timer = asyncio.get_running_loop().call_later(
-            timeout / 4, lambda: early.append(asyncio.ensure_future(self._advanced()))
+            timeout / 4, lambda: early.append(asyncio.ensure_future(self._advanced(request.engine)))
         )
         try:
             reply = await request.ask(timeout)
@@ -177,21 +179,21 @@ class Probe:
             for reading in early:
                 reading.cancel()
 
-    async def _is_working(self, reply: Reply) -> bool:
+    async def _is_working(self, reply: Reply, engine: str | None) -> bool:
         """A quick refusal has left the counters no time to advance, so they get some."""
         for look in range((1 if reply.timed_out else _LOOKS) if self._metrics.page else 0):
             await asyncio.sleep(self._health.timeout / _LOOKS if look else 0)
-            if await self._advanced():
+            if await self._advanced(engine):
                 return True
         return False
 
-    async def _advanced(self) -> bool:
+    async def _advanced(self, engine: str | None) -> bool:
         """Whether the counters have moved since this probe last read them."""
         reading = await self._metrics.read(max(self._health.timeout, 2.0))
         if reading is None:
             return False
-        earlier, self._progress = self._progress, reading.progress
-        return earlier not in (None, reading.progress)
+        earlier, self._progress = self._progress, reading.progress_of(engine)
+        return earlier not in (None, self._progress)
 
     def _describe(self, attempt: Attempt) -> str:
         reply = attempt.reply

@@ -43,6 +43,7 @@ def with_args(args):
             ["python3", "-m", "vllm.entrypoints.openai.api_server", "--model", *VLLM[2:]],
         ),
         (["/app/llama-server"], ["llama-server", "-m", "x"], ["/app/llama-server", "-m", "x"]),
+        (["/app/tools.sh"], ["llama-server", "-m", "x"], ["/app/tools.sh", "--server", "-m", "x"]),
         (["tini", "--", "vllm", "serve"], VLLM, ["tini", "--", *VLLM]),
         (["python", "-m", "a"], ["python3", "-m", "a", "-x"], ["python", "-m", "a", "-x"]),
         (["/opt/nvidia/nvidia_entrypoint.sh"], VLLM, ["/opt/nvidia/nvidia_entrypoint.sh", *VLLM]),

@@ -8,6 +8,7 @@ from itertools import takewhile
 
 _VLLM_MODULE = "vllm.entrypoints.openai.api_server"
 _VLLM_SCRIPT = "vllm-nonroot-entrypoint.sh"  # it runs `vllm serve "$@"`
+_LLAMA_SCRIPT = "tools.sh"  # In llama.cpp's `full` images, its first argument picks the program.
 
 
 def as_server(entry_point: Sequence[str], command: Sequence[str]) -> list[str] | None:
@@ -18,6 +19,8 @@ def as_server(entry_point: Sequence[str], command: Sequence[str]) -> list[str] |
     if arguments[:1] == ["serve"] and _VLLM_SCRIPT in map(_name, entry_point[-1:]):
         return [*entry_point, *arguments[1:]]
     names = [_name(word) for word in entry_point]
+    if _name(program) == "llama-server" and names[-1:] == [_LLAMA_SCRIPT]:
+        return [*entry_point, "--server", *arguments]
     if _name(program) not in names:
         return None
     fixed = entry_point[names.index(_name(program)) + 1 :]

@@ -9,6 +9,7 @@ import pytest
 from trtllmd.common.errors import Severity
 from trtllmd.config.settings import RuntimeName
 from trtllmd.runtimes.openai.servers import SERVERS
+from trtllmd.runtimes.openai.sglang import Sglang
 from trtllmd.runtimes.openai.vllm import Vllm
 from trtllmd.runtimes.spec import Progress
 from trtllmd.slot.health.page import read_page
@@ -62,6 +63,9 @@ def test_a_runtime_and_a_model_are_a_whole_slot(bench, runtime, line):
         ("vllm", {"args": "--pipeline-parallel-size 2", "gpus": 8}, 8, "4"),
         ("vllm", {"args": "-tp 2", "gpus": 0}, 0, None),
         ("vllm", {"gpus": 0}, 0, None),
+        ("vllm", {"args": "-dp 2 --data-parallel-rank 0", "gpus": 1}, 1, "1"),
+        ("vllm", {"args": "-dp 8 -dpl 2 -tp 2"}, 4, None),
+        ("vllm", {"args": "--device-ids 1,0 --nnodes 1", "gpus": 2}, 2, "2"),
         ("sglang", {"args": "--tp 2 --dp 2"}, 4, None),
         ("sglang", {"args": "--tp 8 --dp 8 --enable-dp-attention"}, 8, None),
         ("sglang", {"args": "--dp-size 2", "gpus": 4}, 4, "2"),
@@ -95,6 +99,19 @@ def test_vllms_options_file_counts(bench):
         ("sglang", {"args": "--model-path other"}, "key model"),
         ("llama-cpp", {"args": "-m other.gguf"}, "key model"),
         ("vllm", {"args": "--ssl-keyfile k"}, "plain HTTP"),
+        ("vllm", {"args": "--config=/dev/null"}, "Write --config FILE"),
+        ("sglang", {"args": "--config=/dev/null"}, "Write --config FILE"),
+        ("vllm", {"args": "-n 2 -tp 2", "gpus": 1}, "one node"),
+        ("sglang", {"args": "--nnodes 2"}, "one node"),
+        ("vllm", {"args": "--grpc"}, "never turn ready"),
+        ("vllm", {"args": "--uds /tmp/s"}, "never turn ready"),
+        ("vllm", {"args": "--headless"}, "never turn ready"),
+        ("sglang", {"args": "--grpc-mode"}, "never turn ready"),
+        ("vllm", {"args": "--device-ids GPU-1234"}, "the slot's own GPUs"),
+        ("vllm", {"args": "--device-ids 2,3", "gpus": 2}, "the slot's own GPUs"),
+        ("sglang", {"args": "--base-gpu-id 1"}, "the slot's own GPUs"),
+        ("sglang", {"args": "--gpu-id-step=2"}, "the slot's own GPUs"),
+        ("vllm", {"args": ["--max-model-len 4096"]}, "one word"),
     ],
 )
 def test_contradictions_are_refused(bench, runtime, settings, cause):
@@ -103,7 +120,12 @@ def test_contradictions_are_refused(bench, runtime, settings, cause):
 
 @pytest.mark.parametrize("runtime", ["vllm", "sglang", "trtllm-serve"])
 @pytest.mark.parametrize(
-    "config", [{"num_attention_heads": 9}, {"text_config": {"num_attention_heads": 9}}]
+    "config",
+    [
+        {"num_attention_heads": 9},
+        {"text_config": {"num_attention_heads": 9}},
+        {"encoder_attention_heads": 18, "decoder_attention_heads": 9},
+    ],
 )
 def test_heads_must_divide(bench, runtime, config):
     model = checkpoint(bench.folder / "m", **config)
@@ -191,3 +213,118 @@ def test_vllms_real_page_is_read():
     page = (Path(__file__).parents[1] / "data/logs/vllm-metrics.txt").read_text()
     reading = read_page(page, Progress(0, "/metrics", (), names=(Vllm.METRICS,)))
     assert reading.each_step and reading.tokens > 0 and reading.in_flight is not None
+
+
+@pytest.mark.parametrize(
+    ("runtime", "text", "gpus"),
+    [
+        ("sglang", "tensor-parallel-size: 4", 4),
+        ("sglang", "tp_size: 2\ndata-parallel-size: 2", 4),
+        ("sglang", "enable-dp-attention: false\ndp-size: 2", 2),
+        ("sglang", "enable-dp-attention: true\ndp-size: 2\ntp-size: 2", 2),
+        ("vllm", "data-parallel-size: 4\ndata-parallel-size-local: 2", 2),
+        ("vllm", "data-parallel-size: 4\ndata-parallel-rank: 0\nheadless: false", 1),
+    ],
+)
+def test_an_options_file_is_read_as_the_server_reads_it(bench, runtime, text, gpus):
+    (bench.folder / "o.yaml").write_text(f"{text}\napi-key: sesame-1234\n")
+    slot = bench.blueprint(runtime=runtime, model="org/name", args="--config o.yaml")
+    assert len(slot.assignment.gpus) == gpus
+    assert "sesame" not in slot.model_dump_json()
+
+
+@pytest.mark.parametrize("text", ["nnodes: 2", "headless: true", "device-ids: GPU-1234"])
+def test_what_is_refused_in_args_is_refused_in_the_options_file(bench, text):
+    (bench.folder / "o.yaml").write_text(text)
+    problem = bench.refusal(runtime="vllm", model="org/name", args="--config o.yaml")
+    assert f"--{text.partition(':')[0]}" in problem.message
+
+
+def test_mistrals_own_format_has_heads_too(bench):
+    (model := bench.folder / "m").mkdir()
+    (model / "params.json").write_text('{"n_heads": 32, "n_kv_heads": 8}')
+    assert "32 attention heads" in bench.refusal(runtime="vllm", model=model, gpus=3).message
+
+
+@pytest.mark.parametrize("revision", ["v2", "b" * 40])
+def test_the_heads_are_those_of_the_revision_that_is_asked_for(bench, revision):
+    cached = bench.folder / "hf/hub/models--org--name"
+    (cached / "refs").mkdir(parents=True)
+    for name, commit, heads in (("main", "a" * 40, 9), ("v2", "b" * 40, 12)):
+        checkpoint(cached / "snapshots" / commit, n_head=heads)
+        (cached / "refs" / name).write_text(commit)
+    slot = {"runtime": "vllm", "model": "org/name", "env": {"HF_HOME": bench.folder / "hf"}}
+    assert bench.problems(**slot, gpus=2, args=["--revision", revision]) == []
+    assert "12 attention" in bench.refusal(**slot, gpus=8, args=["--revision", revision]).message
+
+
+def test_sglangs_attention_groups_split_no_heads_and_take_more_ports(bench):
+    model, args = checkpoint(bench.folder / "m", n_head=9), "--attention-data-parallel-size 2"
+    slot = bench.blueprint(runtime="sglang", model=model, gpus=2, args=args)
+    assert slot.assignment.port_counts["dist"] >= 7
+
+
+def test_sglangs_language_server_is_not_given_a_diffusion_model(bench):
+    (model := bench.folder / "m").mkdir()
+    (model / "model_index.json").write_text("{}")
+    assert "diffusion" in bench.refusal(runtime="sglang", model=model).message
+
+
+@pytest.mark.parametrize(
+    "lines", [["{} 3"], ['{priority=""} 3', '{priority="1"} 2', '{priority="2"} 1']]
+)
+def test_sglangs_requests_are_counted_once(lines):
+    page = "".join(f"sglang:num_running_reqs{line}\n" for line in lines)
+    assert read_page(page, Progress(0, "/metrics", (), names=(Sglang.METRICS,))).running == 3
+
+
+def test_llama_cpp_fits_its_own_layers_and_takes_a_url_and_a_prefix(bench):
+    url, env = "https://localhost/m.gguf", {"LLAMA_ARG_API_PREFIX": "/llm"}
+    spec = bench.spec(runtime="llama-cpp", model=url, env=env)
+    assert spec.argv[1:3] == ("--model-url", url)
+    assert "LLAMA_ARG_N_GPU_LAYERS" not in spec.env
+    paths = spec.probes.ready_path, spec.probes.inference.path, spec.probes.progress.path
+    assert paths == ("/llm/health", "/llm/v1/completions", "/llm/metrics")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "route"),
+    [
+        ("LlamaForCausalLM", "/v1/completions"),
+        ("XLMRobertaModel", "/v1/embeddings"),
+        ("BertForSequenceClassification", "/v1/rerank"),
+        ("WhisperForConditionalGeneration", "/health_generate"),
+    ],
+)
+def test_the_model_decides_which_probe_is_tried_first(bench, architecture, route):
+    model = checkpoint(bench.folder / "m", architectures=[architecture])
+    probe = bench.spec(runtime="vllm", model=model).probes.inference
+    assert probe.path == route
+    assert {form.path for form in probe.forms} == set(Vllm.PROBED_ROUTES)
+
+
+@pytest.mark.parametrize("cause", ["--disable-log-stats", "GGUF plugin", "needs vLLM 0.36"])
+def test_check_says_what_a_choice_costs(bench, cause):
+    whisper = checkpoint(bench.folder / "m", architectures=["WhisperForConditionalGeneration"])
+    (gguf := bench.folder / "m.gguf").write_bytes(b"GGUF")
+    settings = {
+        "--disable-log-stats": {"model": "org/name", "args": "--disable-log-stats"},
+        "GGUF plugin": {"model": gguf},
+        "needs vLLM 0.36": {"model": whisper},
+    }
+    [note] = bench.problems(runtime="vllm", **settings[cause])
+    assert (note.severity, cause in note.message) == (Severity.NOTE, True)
+
+
+def test_the_default_probes_keep_the_digests_that_c751e94_stored(bench):
+    bodies = {
+        "/v1/completions": '{"model": "org/name", "prompt": "Hello", "max_tokens": 1}',
+        "/v1/embeddings": '{"model": "org/name", "input": "Hello"}',
+    }
+    stored = {
+        f"InferenceProbe(path={path!r}, body={body!r}, expect=None, guessed=True)"
+        for path, body in bodies.items()
+    }
+    for runtime in SERVERS:
+        forms = bench.spec(runtime=runtime, model="org/name").probes.inference.forms
+        assert stored <= set(map(repr, forms))

@@ -9,6 +9,7 @@ def test_it_gets_one_port_no_mpirun_and_tensor_parallelism_from_gpus(bench):
     assert " ".join(spec.argv) == "trtllm-serve org/name --host 127.0.0.1 --port 8000 --tp_size 4"
     assert (slot.assignment.ports, spec.ranks) == ({"http": 8000}, 0)
     assert (spec.probes.ready_path, spec.probes.inference.path) == ("/health", "/health_generate")
+    assert spec.cuts_requests
     assert spec.env["OMPI_MCA_orte_tmpdir_base"] == slot.assignment.tmp_dir
 
 
@@ -33,6 +34,7 @@ def test_gpus_and_the_sizes_in_args_complete_each_other(bench, settings, gpus, t
         ({"gpus": 4, "args": "--tp_size 2"}, "needs 2 GPUs"),
         ({"gpus": 3, "args": "--pp_size 2"}, "a multiple of 2 GPUs"),
         ({"args": "--pp_size 0"}, "must be a number"),
+        ({"args": "--grpc"}, "never turn ready"),
         ({"args": "--port 9"}, "key ports"),
         ({"args": "--host=0.0.0.0"}, "key address"),
     ],

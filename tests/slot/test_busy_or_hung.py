@@ -132,6 +132,18 @@ def test_one_frozen_engine_among_data_parallel_ones_is_seen(sim, engine):
     assert f"of engine {engine} gave no answer" in sim.shown("a")["last_failure"]["evidence"][0]
 
 
+def test_a_servers_own_probe_that_gives_up_in_a_compile_restarts_nothing(sim, serve):
+    server = serve(llm("vllm", "--page=vllm", "--routes=/health_generate", "--gives-up"))
+    request = server.submit(1, prefill=300)
+    compiler = server.fork("cicc", spins=True)
+    sim.wait(request.done.wait())
+    server.end(compiler, 0)
+    sim.sleep(60)
+    assert_left_alone(sim)
+    server.engine_frozen = True
+    assert until_replaced(sim) <= 60
+
+
 def test_one_lost_probe_restarts_nothing(sim, serve):
     serve(llm("vllm", "--page=vllm")).loses_next_request = True
     sim.sleep(120)
@@ -158,7 +170,22 @@ def test_setting_a_timeout_restarts_nothing_and_is_named(sim, serve):
 
 
 @pytest.mark.parametrize(
-    ("runtime", "route"), [("trtllm-serve", "/v1/completions"), ("vllm", "/v1/embeddings")]
+    ("runtime", "route"),
+    [
+        ("trtllm-serve", "/v1/completions"),
+        ("llama-cpp", "/v1/rerank"),
+        ("sglang", "/health_generate"),
+        *(
+            ("vllm", route)
+            for route in (
+                "/v1/embeddings",
+                "/v1/rerank",
+                "/classify",
+                "/pooling",
+                "/health_generate",
+            )
+        ),
+    ],
 )
 def test_a_default_probe_that_the_server_lacks_gives_way_to_the_next(sim, serve, runtime, route):
     server = serve(llm(runtime, f"--routes={route}"))

@@ -12,6 +12,7 @@ import time
 from dataclasses import replace
 
 from tests.support.memory import MemoryGroup
+from trtllmd.common.tasks import first
 from trtllmd.groups.base import Member, ProcessId
 
 PAGES = {
@@ -50,7 +51,7 @@ class LlmGroup(MemoryGroup):
     """It takes these flags too:
 
     --page=NAME  --batch=N  --api-key=KEY  --routes=PATH,...  --dies-of-a-request  --flaw=NAME
-    --dev-mode  --version=NUMBER
+    --dev-mode  --version=NUMBER  --gives-up (its own probe waits for only 20 s)
     """
 
     def __init__(self, spec, pid, boot_id):
@@ -125,7 +126,9 @@ class LlmGroup(MemoryGroup):
         if path == "/version":
             return 200, json.dumps({"version": self.flags.get("version", "0.36.0")})
         if path == "/checkpoint/status":
-            return (200, '{"state":"prepared"}') if self.is_prepared else (503, '{"state":"running"}')
+            return (
+                (200, '{"state":"prepared"}') if self.is_prepared else (503, '{"state":"running"}')
+            )
         if path == "/is_sleeping" and "dev-mode" in self.flags:
             while self.engine_frozen:  # The engine itself answers this.
                 await asyncio.sleep(1)
@@ -143,7 +146,9 @@ class LlmGroup(MemoryGroup):
         if self.loses_next_request:
             self.loses_next_request = False
             await asyncio.Future()
-        await self.submit(0).done.wait()
+        gives_up = 20 if path == "/health_generate" and "gives-up" in self.flags else None
+        if await first(self.submit(0).done.wait(), timeout=gives_up) is None:
+            return 503, '{"reason": "probe_timeout"}'
         return FLAWS[self.flaw]["logprobs" not in (body or "")] if self.flaw else (200, "{}")
 
     async def members(self, *, env=False):
@@ -187,7 +192,9 @@ class TwoEngines(LlmGroup):
     async def answer(self, path, body, headers):
         if path == "/metrics":
             self._tokens["1"] += self.frozen != "1"
-            lines = (f'vllm:generation_tokens_total{{engine="{e}"}} {n}' for e, n in self._tokens.items())
+            lines = (
+                f'vllm:generation_tokens_total{{engine="{e}"}} {n}' for e, n in self._tokens.items()
+            )
             return 200, "\n".join(lines)
         if path == "/v1/completions":
             # Left to itself, it avoids an engine that holds a request.

@@ -1,6 +1,7 @@
 """A model as Hugging Face stores it, or as one GGUF file."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,13 @@ _MAX_BYTES = 8 * 2**20
 # transformers', Mistral's and diffusers'.
 _CONFIG_NAMES = {"config.json", "params.json", "model_index.json"}
 _HUB_ID = re.compile(r"([\w.-]+/)?[\w.-]+(:[\w.-]+)?")  # after a colon, a GGUF's quantization
+_COMMIT = re.compile("[0-9a-f]{40}")
+# The first of these groups that a config has counts. Mistral's has n_heads, and Whisper's the last.
+_HEAD_KEYS = (
+    ("num_attention_heads",),
+    ("n_head", "n_heads"),
+    ("encoder_attention_heads", "decoder_attention_heads"),
+)
 
 
 def require_model(model: str, workdir: str) -> str | None:
@@ -50,22 +58,40 @@ def require_gguf(path: str) -> None:
             raise Unreadable(message, severity=Severity.ABSENT)
 
 
-def in_hub_cache(model: str, env: Mapping[str, str]) -> str | None:
-    """The folder of a model that has been downloaded before."""
+def in_hub_cache(model: str, env: Mapping[str, str], revision: str | None = None) -> str | None:
+    """Returns the folder of a model that has been downloaded before."""
     caches = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME", "/"), ".cache")
     home = env.get("HF_HOME") or os.path.join(caches, "huggingface")
     hub = env.get("HF_HUB_CACHE") or os.path.join(home, "hub")
     folder = os.path.join(hub, f"models--{model.replace('/', '--')}")
+    commit = revision or "main"
     with suppress(Unreadable):
-        revision = read_text(os.path.join(folder, "refs", "main"), 100).strip()
-        return os.path.join(folder, "snapshots", revision) if revision.isalnum() else None
+        if not _COMMIT.fullmatch(commit):
+            commit = read_text(f"{folder}/refs/{commit}", 100).strip()
+        return os.path.join(folder, "snapshots", commit) if commit.isalnum() else None
     return None
 
 
 def attention_heads(folder: str) -> int | None:
-    with suppress(Unreadable, ValueError, RecursionError, AttributeError):
-        config = json.loads(read_text(os.path.join(folder, "config.json"), _MAX_BYTES))
-        language = config.get("text_config") or config  # of a multimodal model
-        heads = language.get("num_attention_heads") or language.get("n_head")
-        return heads if type(heads) is int and 0 < heads < 2**16 else None
+    """Returns the number that a tensor parallel size must divide."""
+    config = _config(folder)
+    inner = config.get("text_config")  # A multimodal model has this.
+    language = inner if isinstance(inner, dict) else config
+    for keys in _HEAD_KEYS:
+        if counts := [n for n in map(language.get, keys) if type(n) is int and 0 < n < 2**16]:
+            return math.gcd(*counts)
     return None
+
+
+def architecture(folder: str) -> str:
+    names = _config(folder).get("architectures")
+    name = names[0] if isinstance(names, list) and names else ""
+    return name if isinstance(name, str) and re.fullmatch(r"\w{1,100}", name) else ""
+
+
+def _config(folder: str) -> dict[str, object]:
+    for name in ("config.json", "params.json"):
+        with suppress(Unreadable, ValueError, RecursionError):
+            config = json.loads(read_text(os.path.join(folder, name), _MAX_BYTES))
+            return config if isinstance(config, dict) else {}
+    return {}

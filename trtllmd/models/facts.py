@@ -66,6 +66,8 @@ class ModelFacts(Record):
     parallelism: Parallelism | None = None  # from the server's options file
     option_keys: tuple[str, ...] = ()  # what that file sets
     attention_heads: int | None = None
+    architecture: str = ""  # This is the first that its config.json names.
+    option_values: dict[str, str] = {}  # These are the few in the options file that we act on.
 
     @property
     def folders(self) -> list[str]:

@@ -9,20 +9,30 @@ from trtllmd.models.facts import Parallelism
 from trtllmd.models.files import Unreadable, line_at, read_text
 
 SIZE_KEYS = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")
+_SPELLINGS = [(key,) for key in SIZE_KEYS]
 _MAX_BYTES = 256 * 2**10
 _MAX_DEPTH = 32
+_OFF = ("false", "no", "off")
 
 
 def read_llm_options(
-    path: str, size_keys: Sequence[str] = SIZE_KEYS
-) -> tuple[Parallelism, set[str]]:
-    """The parallel sizes, and the keys at the top level."""
+    path: str, size_keys: Sequence[Sequence[str]] = _SPELLINGS
+) -> tuple[Parallelism, dict[str, str]]:
+    """Returns the parallel sizes, and the options at the top level that are not switched off.
+
+    `size_keys` has every spelling of each size. An option whose value is no scalar has "".
+    """
     text = read_text(path, _MAX_BYTES)
-    options = {key: _number(value) for key, value in _top_level(text, path).items()}
-    spellings = "|".join(key.replace("_", "[-_]") for key in size_keys if key)
-    found = re.search(rf"^\W?({spellings})", text, re.MULTILINE)
+    raw = _top_level(text, path)
+    spellings = "|".join(key.replace("_", "[-_]") for keys in size_keys for key in keys)
+    found = re.search(rf"^\W?({spellings})\b", text, re.MULTILINE)
     line = line_at(text, found.start(1)) if found else 1
-    return parallelism_from([options.get(key) for key in size_keys], path, line), set(options)
+    sizes = [
+        next((_number(raw[k]) for k in reversed(raw) if k in keys), None) for keys in size_keys
+    ]
+    options = {key: value if isinstance(value, str) else "" for key, value in raw.items()}
+    switched_on = {key: value for key, value in options.items() if value.lower() not in _OFF}
+    return parallelism_from(sizes, path, line), switched_on
 
 
 def read_option(path: str, key: str) -> str | None:

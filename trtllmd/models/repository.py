@@ -181,13 +181,13 @@ class _ModelReader:
             path = os.path.join(self.folder, latest, self.selection.options_name)
             if not os.path.lexists(path):
                 return {}
-            parallelism, keys = read_llm_options(path)
+            parallelism, options = read_llm_options(path)
         except Unreadable as error:
             if not declared:
                 return {}
             self.problems.append(error.problem)
             return {"kind": "llmapi"}
-        if declared or keys & {"triton_config", *SIZE_KEYS}:
+        if declared or options.keys() & {"triton_config", *SIZE_KEYS}:
             needs = tuple(filter(None, [read_option(path, "model")]))
             return {"kind": "llmapi", "parallelism": parallelism, "needs": needs}
         return {}

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -23,20 +23,46 @@ from trtllmd.runtimes.spec import InferenceProbe, KeySources, MetricNames, Progr
 
 # PyTorch's ranks find each other over these, and would otherwise listen on the host's address.
 LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+COMPLETIONS, EMBEDDINGS, RERANK = "/v1/completions", "/v1/embeddings", "/v1/rerank"
+CLASSIFY, POOLING, OWN_PROBE = "/classify", "/pooling", "/health_generate"
 _SIZE = re.compile("[1-9][0-9]{0,2}")
 _SIZE_NAMES = ("tp", "pp", "cp", "dp")
 _OUR_FLAGS = {"--host": "address", "--port": "ports"}
 _TLS_FLAGS = ("--ssl-keyfile", "--ssl-certfile", "--ssl-key-file", "--ssl-cert-file")
+_TWO_WORDS = re.compile(r"(--\w[\w-]*)\s")
+NO_HTTP = "then it serves no HTTP on its port, so it would never turn ready. Remove the flag"
+# These are the requests that show each kind of model at work.
+_REQUESTS: dict[str, dict[str, object]] = {
+    COMPLETIONS: {"prompt": "Hello", "max_tokens": 1},
+    EMBEDDINGS: {"input": "Hello"},
+    RERANK: {"query": "Hello", "documents": ["Hello"]},
+    CLASSIFY: {"input": "Hello"},
+    POOLING: {"input": "Hello"},
+}
+# The end of an architecture's name tells which routes it is likely to serve.
+_LIKELY_ROUTES = {
+    "ForSequenceClassification": (RERANK, CLASSIFY),
+    "ForTokenClassification": (POOLING,),
+    "BertModel": (EMBEDDINGS,),
+    "RobertaModel": (EMBEDDINGS,),
+    "WhisperForConditionalGeneration": (OWN_PROBE,),
+}
 
 
 class OpenAiServer(Runtime):
     PROGRAM: ClassVar[str]
     METRICS: ClassVar[MetricNames]
-    # The flags for tp, pp, cp and dp. We pass the first; the last is its key in an options file.
+    # The flags for tp, pp, cp and dp. We pass the first, and an options file takes any long one.
     SIZE_FLAGS: ClassVar[dict[str, tuple[str, ...]]] = {}
     CONFIG_FLAGS: ClassVar[tuple[str, ...]] = ()  # they name a YAML file of options
+    NEEDS_BARE_CONFIG: ClassVar[bool] = False  # It reads the file only if --config is a whole word.
+    NODES_FLAGS: ClassVar[tuple[str, ...]] = ()  # They give the number of nodes.
     MODEL_FLAGS: ClassVar[tuple[str, ...]] = ()  # we pass the first; with none, the bare model
+    VALUES_IN_FILE: ClassVar[tuple[str, ...]] = ()  # We store these flags' values, so no secret.
+    REFUSED: ClassVar[dict[str, str]] = {}  # Each of these flags has the reason and the way out.
     KEY_VARIABLE: ClassVar[str | None] = None
+    PROBED_ROUTES: ClassVar[tuple[str, ...]] = (COMPLETIONS, EMBEDDINGS)  # They are tried in turn.
+    ERRS_IF_UNFIT: ClassVar[tuple[str, ...]] = ()  # These may give a 5xx if the model lacks them.
     # Its probe asks for the token's log probability, which is the only place where a NaN shows.
     SHOWS_LOGPROBS: ClassVar[bool] = False
     KEEPS_FEW_PROMPTS: ClassVar[bool] = False  # Any new prompt may evict a client's.
@@ -69,21 +95,28 @@ class OpenAiServer(Runtime):
 
     def read(self, env: Mapping[str, str]) -> tuple[ModelFacts, list[Problem]]:
         facts, problems, model = self.facts, [], self.facts.path or ""
+        if file := self.file_of(*self.CONFIG_FLAGS):
+            try:
+                facts = self._with_options(file)
+            except Unreadable as error:
+                problems.append(replace(error.problem, key="args"))
+        revision = replace(self, facts=facts).option("--revision")
         try:
             if path := checkpoint.require_model(model, self.settings.workdir):
                 self.check_files(path)
-            if folder := path or checkpoint.in_hub_cache(model, env):
-                facts = changed(facts, attention_heads=checkpoint.attention_heads(folder))
+            if folder := path or checkpoint.in_hub_cache(model, env, revision):
+                heads, name = checkpoint.attention_heads(folder), checkpoint.architecture(folder)
+                facts = changed(facts, attention_heads=heads, architecture=name)
         except Unreadable as error:
-            problems.append(error.problem)
-        if file := self.file_of(*self.CONFIG_FLAGS):
-            flags = [self.SIZE_FLAGS.get(name, ("",))[-1] for name in _SIZE_NAMES]
-            try:
-                sizes, keys = read_llm_options(file, [_key_of(flag) for flag in flags])
-                facts = changed(facts, parallelism=sizes, option_keys=tuple(sorted(keys)))
-            except Unreadable as error:
-                problems.append(replace(error.problem, key="args"))
+            problems.insert(0, error.problem)
         return facts, problems
+
+    def _with_options(self, file: str) -> ModelFacts:
+        size_keys = [_keys_of(self.SIZE_FLAGS.get(name, ())) for name in _SIZE_NAMES]
+        sizes, found = read_llm_options(file, size_keys)
+        values = {key: found[key] for key in _keys_of(self.VALUES_IN_FILE) if key in found}
+        keys = tuple(sorted(found))
+        return changed(self.facts, parallelism=sizes, option_keys=keys, option_values=values)
 
     def check_files(self, path: str) -> None:
         """Raises Unreadable."""
@@ -103,8 +136,13 @@ class OpenAiServer(Runtime):
 
     def sets(self, *flags: str) -> bool:
         """In `args` or in the options file."""
-        in_file = any(_key_of(flag) in self.facts.option_keys for flag in flags)
+        in_file = any(key in self.facts.option_keys for key in _keys_of(flags))
         return in_file or self.value_of(*flags) is not None
+
+    def option(self, *flags: str) -> str | None:
+        """Returns the value in `args`, or else in the options file if it is in VALUES_IN_FILE."""
+        in_file = (self.facts.option_values.get(key) for key in _keys_of(flags))
+        return self.value_of(*flags) or next(filter(None, in_file), None)
 
     def variable(self, name: str) -> str | None:
         """Returns the value that the slot's `env` or `env_file` gives."""
@@ -152,7 +190,20 @@ class OpenAiServer(Runtime):
                 "health is probed over plain HTTP. Leave TLS to a gateway in front of the slot."
             )
             yield Problem(message, key="args")
-        yield from self._size_problems()
+        for flag, why in self.REFUSED.items():
+            if self.sets(flag):
+                yield Problem(f"{flag} is not supported: {why}.", key="args")
+        for glued in filter(None, map(_TWO_WORDS.match, self.settings.args)):
+            message = f"{glued[1]} and its value are one word. Make them two entries of the list."
+            yield Problem(message, key="args")
+        if self.NEEDS_BARE_CONFIG and any(w.startswith("--config=") for w in self.settings.args):
+            message = "the server ignores the file of --config=FILE. Write --config FILE."
+            yield Problem(message, key="args")
+        if self.option(*self.NODES_FLAGS) not in (None, "1"):
+            message = "a slot runs on one node, so --nnodes must be 1. For a part of a larger "
+            yield Problem(f'{message}server, use runtime = "command".', key="args")
+        else:
+            yield from self._size_problems()
 
     def _size_problems(self) -> Iterator[Problem]:
         in_file = self.facts.parallelism or Parallelism()
@@ -209,7 +260,7 @@ class OpenAiServer(Runtime):
             listens=("http", *self.internal_ports, *self.settings.extra_ports),
             ready_path="/health",
             live_path="/health",
-            inference=self.one_token_probe(),
+            inference=self.default_probe(),
             progress=Progress(port, "/metrics", (), names=(self.METRICS,)),
             api_key=KeySources(
                 value=self.value_of("--api-key"),
@@ -220,23 +271,40 @@ class OpenAiServer(Runtime):
             cuts_requests=self.METRICS.cuts_requests,
         )
 
-    def one_token_probe(self, prefix: str = "") -> InferenceProbe:
-        """A model that generates nothing is asked for an embedding."""
+    @property
+    def likely_routes(self) -> Sequence[str]:
+        """Returns the routes to try first, where the model or the flags tell its kind."""
+        name = self.facts.architecture
+        return next((routes for end, routes in _LIKELY_ROUTES.items() if name.endswith(end)), ())
+
+    def default_probe(self, prefix: str = "") -> InferenceProbe | None:
+        """Returns a probe that has a form for each kind of model."""
         name = self.value_of("--served-model-name")
         if name is None and not self.sets("--served-model-name"):
             name = self.model_source
         # Old versions need the name. New ones refuse only a wrong one.
         model = {"model": fill(name, {"name": self.settings.name})} if name else {}
-        embed = json.dumps({**model, "input": "Hello"})
-        complete = {**model, "prompt": "Hello", "max_tokens": 1}
-        fallback = InferenceProbe(f"{prefix}/v1/embeddings", embed, None, True, is_standard=True)
-        plain = InferenceProbe(
-            f"{prefix}/v1/completions", json.dumps(complete), None, True, is_standard=True
-        )
-        plain = replace(plain, evicts_prompt=self.KEEPS_FEW_PROMPTS)
-        stricter = replace(plain, body=json.dumps({**complete, "logprobs": 1}), errs_if_unfit=True)
-        return replace(plain, fallback=fallback, stricter=stricter if self.SHOWS_LOGPROBS else None)
+        probe = None
+        routes = sorted(self.PROBED_ROUTES, key=lambda route: route not in self.likely_routes)
+        for route in reversed(routes):
+            request = {**model, **_REQUESTS[route]} if route in _REQUESTS else None
+            form = InferenceProbe(
+                f"{prefix}{route}",
+                json.dumps(request) if request else None,
+                expect=None,
+                guessed=True,
+                is_standard=request is not None,
+                errs_if_unfit=route in self.ERRS_IF_UNFIT,
+                evicts_prompt=route == COMPLETIONS and self.KEEPS_FEW_PROMPTS,
+            )
+            stricter = None
+            if request and route == COMPLETIONS and self.SHOWS_LOGPROBS:
+                body = json.dumps({**request, "logprobs": 1})
+                stricter = replace(form, body=body, errs_if_unfit=True)
+            probe = replace(form, stricter=stricter, fallback=probe)
+        return probe
 
 
-def _key_of(flag: str) -> str:
-    return flag.removeprefix("--").replace("-", "_")
+def _keys_of(flags: Sequence[str]) -> list[str]:
+    """Returns the keys that stand for these flags in an options file."""
+    return [flag[2:].replace("-", "_") for flag in flags if flag.startswith("--")]

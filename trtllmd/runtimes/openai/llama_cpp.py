@@ -1,13 +1,13 @@
 """llama.cpp's `llama-server`. It splits a model over whatever GPUs it sees."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.models import checkpoint
 from trtllmd.runtimes.base import ServerTraits
-from trtllmd.runtimes.openai.base import OpenAiServer
+from trtllmd.runtimes.openai.base import COMPLETIONS, EMBEDDINGS, RERANK, OpenAiServer
 from trtllmd.runtimes.spec import MetricNames
 
 
@@ -26,12 +26,21 @@ class LlamaCpp(OpenAiServer):
     KEY_VARIABLE = "LLAMA_API_KEY"
     SHOWS_LOGPROBS = True
     KEEPS_FEW_PROMPTS = True
+    PROBED_ROUTES = ERRS_IF_UNFIT = (COMPLETIONS, EMBEDDINGS, RERANK)
+
+    @property
+    def likely_routes(self) -> Sequence[str]:
+        if self.sets("--rerank", "--reranking"):
+            return (RERANK,)
+        return (EMBEDDINGS,) if self.sets("--embedding", "--embeddings") else ()
 
     def check_files(self, path: str) -> None:
         checkpoint.require_gguf(path)
 
     def first_arguments(self) -> list[str]:
         model = self.facts.path or ""
+        if model.startswith(("http://", "https://")):
+            return ["--model-url", model]
         is_file = os.path.isabs(model) or model.endswith(".gguf")
         return ["--model" if is_file else "--hf-repo", model]
 
@@ -39,18 +48,17 @@ class LlamaCpp(OpenAiServer):
         return ["--metrics"]
 
     def server(self, assignment: Assignment) -> ServerTraits:
-        usual, prefix = super().server(assignment), self.value_of("--api-prefix") or ""
+        usual = super().server(assignment)
+        prefix = self.value_of("--api-prefix") or self.variable("LLAMA_ARG_API_PREFIX") or ""
         assert usual.progress
         # In old builds a waiting request holds one of a few threads, and /health waits behind it.
         env = {"LLAMA_ARG_THREADS_HTTP": "128"}
-        if assignment.gpus and not self.sets("--fit", "-fit"):
-            env["LLAMA_ARG_N_GPU_LAYERS"] = "999"  # old builds would run on the CPU
         sleeps = self.sets("--sleep-idle-seconds")  # a request for a token or metrics would wake it
         return replace(
             usual,
             ready_path=f"{prefix}/health",
             live_path=f"{prefix}/health",
-            inference=None if sleeps else self.one_token_probe(prefix),
+            inference=None if sleeps else self.default_probe(prefix),
             progress=None if sleeps else replace(usual.progress, path=f"{prefix}/metrics"),
             api_key=replace(usual.api_key, are_lists=True),
             default_env=env,

@@ -1,24 +1,41 @@
 """SGLang's server."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.record import changed
 from trtllmd.models.facts import Parallelism
+from trtllmd.models.files import Unreadable, list_folder
 from trtllmd.runtimes.base import ServerTraits
-from trtllmd.runtimes.openai.base import LOOPBACK_ONLY, OpenAiServer
+from trtllmd.runtimes.openai.base import (
+    COMPLETIONS,
+    EMBEDDINGS,
+    LOOPBACK_ONLY,
+    NO_HTTP,
+    OWN_PROBE,
+    OpenAiServer,
+)
 from trtllmd.runtimes.spec import MetricNames
 
 _DERIVED_PORTS = 8  # data-parallel attention takes these after its first, and one for each rank
+_ATTENTION_SIZES = (
+    "--attn-dp-size",
+    "--attention-data-parallel-size",
+    "--attn-cp-size",
+    "--attention-context-parallel-size",
+)
+_USUAL_PLACEMENT = {"--base-gpu-id": "0", "--gpu-id-step": "1"}
 
 
 class Sglang(OpenAiServer):
     PROGRAM = "python3"
     METRICS = MetricNames(
-        running=("sglang:num_running_reqs",),
-        queued=("sglang:num_queue_reqs",),
+        # With priority scheduling, each of these has its total and a part for every priority.
+        running=('sglang:num_running_reqs{priority=""}',),
+        queued=('sglang:num_queue_reqs{priority=""}',),
         tokens=('sglang:realtime_tokens_total{mode="decode"}', "sglang:generation_tokens_total"),
         each_step=("sglang:realtime_tokens_total",),  # not in 0.4
         each_request=("sglang:generation_tokens_total", "sglang:prompt_tokens_total"),
@@ -30,6 +47,27 @@ class Sglang(OpenAiServer):
     }
     CONFIG_FLAGS = ("--config",)
     MODEL_FLAGS = ("--model-path", "--model")
+    NEEDS_BARE_CONFIG = True
+    NODES_FLAGS = ("--nnodes",)
+    VALUES_IN_FILE = ("--revision", *NODES_FLAGS, *_USUAL_PLACEMENT)
+    REFUSED = {"--grpc-mode": NO_HTTP}
+    # The last serves any other model, and the prefill and decode roles.
+    PROBED_ROUTES = (COMPLETIONS, EMBEDDINGS, OWN_PROBE)
+
+    def check_files(self, path: str) -> None:
+        super().check_files(path)
+        names = list_folder(path) if os.path.isdir(path) else []
+        if "model_index.json" in names and "config.json" not in names and not self._is_command:
+            message = f"{path} is a diffusion model, which this server can't load. Run "
+            message += '`sglang serve` with --num-gpus, under runtime = "command".'
+            raise Unreadable(message, severity=Severity.ERROR)
+
+    def problems(self, assignment: Assignment) -> Iterator[Problem]:
+        yield from super().problems(assignment)
+        for flag, usual in _USUAL_PLACEMENT.items():
+            if self.option(flag) not in (None, usual):
+                message = f"{flag} would lead past the slot's own GPUs, which count from 0. "
+                yield Problem(f"{message}To choose cards, use the key gpus.", key="args")
 
     @property
     def sizes(self) -> Parallelism:
@@ -38,7 +76,7 @@ class Sglang(OpenAiServer):
 
     @property
     def splits_heads(self) -> bool:
-        return not (self._has_dp_attention or self.sets("--attn-dp-size", "--attn-cp-size"))
+        return not (self._has_dp_attention or self.sets(*_ATTENTION_SIZES))
 
     @property
     def internal_ports(self) -> dict[str, int]:
@@ -49,8 +87,7 @@ class Sglang(OpenAiServer):
         return {"dist": 1 if self.splits_heads else 1 + _DERIVED_PORTS + self.gpu_count}
 
     def first_arguments(self) -> list[str]:
-        is_command = os.path.basename(self.executables[0]) == "sglang"
-        module = ["serve"] if is_command else ["-m", "sglang.launch_server"]
+        module = ["serve"] if self._is_command else ["-m", "sglang.launch_server"]
         return [*module, *super().first_arguments()]
 
     def more_arguments(self, values: Mapping[str, str]) -> list[str]:
@@ -73,6 +110,10 @@ class Sglang(OpenAiServer):
             },
             caches={"SGLANG_CACHE_DIR": "sglang"},
         )
+
+    @property
+    def _is_command(self) -> bool:
+        return os.path.basename(self.executables[0]) == "sglang"
 
     @property
     def _has_dp_attention(self) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.base import ServerTraits, keep_affinity
-from trtllmd.runtimes.openai.base import OpenAiServer
-from trtllmd.runtimes.spec import InferenceProbe, MetricNames, Progress
+from trtllmd.runtimes.openai.base import COMPLETIONS, EMBEDDINGS, NO_HTTP, OWN_PROBE, OpenAiServer
+from trtllmd.runtimes.spec import MetricNames, Progress
 
 
 class TrtllmServe(OpenAiServer):
@@ -23,6 +23,10 @@ class TrtllmServe(OpenAiServer):
         "cp": ("--cp_size", "--context_parallel_size"),
     }
     CONFIG_FLAGS = ("--config", "--extra_llm_api_options")
+    REFUSED = {"--grpc": NO_HTTP}
+    # Its own probe queues behind clients, is absent in 0.17, and fails with no chat template.
+    PROBED_ROUTES = (OWN_PROBE, COMPLETIONS, EMBEDDINGS)
+    ERRS_IF_UNFIT = (OWN_PROBE,)
 
     def check_files(self, path: str) -> None:
         """It takes too many kinds of folder to refuse any."""
@@ -43,10 +47,8 @@ class TrtllmServe(OpenAiServer):
         port = assignment.ports.get("http", 0)
         return replace(
             super().server(assignment),
-            # It queues behind clients, is absent in 0.17, and fails for want of a chat template.
-            inference=InferenceProbe(
-                "/health_generate", None, None, True, self.one_token_probe(), errs_if_unfit=True
-            ),
+            # With several front ends, it kills all but the first 10 s after a SIGTERM.
+            cuts_requests=True,
             # Only with return_perf_metrics. /metrics is JSON, and reading it empties it.
             progress=None,
             possible_progress=Progress(port, "/prometheus/metrics", (), names=(self.METRICS,)),

@@ -1,13 +1,28 @@
 """`vllm serve`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.errors import Problem, Severity
+from trtllmd.common.record import changed
+from trtllmd.models.facts import Parallelism
 from trtllmd.runtimes.base import ServerTraits
-from trtllmd.runtimes.openai.base import LOOPBACK_ONLY, OpenAiServer
+from trtllmd.runtimes.openai.base import (
+    CLASSIFY,
+    COMPLETIONS,
+    EMBEDDINGS,
+    LOOPBACK_ONLY,
+    NO_HTTP,
+    OWN_PROBE,
+    POOLING,
+    RERANK,
+    OpenAiServer,
+)
 from trtllmd.runtimes.spec import MetricNames
 
+_LOCAL_SIZE, _RANK = ("--data-parallel-size-local", "-dpl"), ("--data-parallel-rank", "-dpn")
 _SLEEPS = ("/is_sleeping", r'"is_sleeping": ?true')  # Only development mode has this route.
 _IS_PREPARED = ("/checkpoint/status", r'"(preparing|prepared|restoring)"')
 # In old releases a request that meets a client's /sleep runs on freed memory.
@@ -46,6 +61,41 @@ class Vllm(OpenAiServer):
     MODEL_FLAGS = ("--model",)
     KEY_VARIABLE = "VLLM_API_KEY"
     SHOWS_LOGPROBS = True
+    NEEDS_BARE_CONFIG = True
+    NODES_FLAGS = ("--nnodes", "-n")
+    VALUES_IN_FILE = ("--revision", "--device-ids", *NODES_FLAGS, *_LOCAL_SIZE)
+    REFUSED = dict.fromkeys(("--grpc", "--uds", "--headless"), NO_HTTP)
+    # It mounts only the routes that the model serves. The last came with 0.36.
+    PROBED_ROUTES = (COMPLETIONS, EMBEDDINGS, RERANK, CLASSIFY, POOLING, OWN_PROBE)
+
+    @property
+    def sizes(self) -> Parallelism:
+        """Only the data-parallel engines that this server starts need GPUs here."""
+        local = "1" if self.sets(*_RANK) else self.option(*_LOCAL_SIZE) or ""
+        is_given = re.fullmatch("[1-9][0-9]{0,2}", local)
+        return changed(super().sizes, dp=int(local)) if is_given else super().sizes
+
+    def problems(self, assignment: Assignment) -> Iterator[Problem]:
+        yield from super().problems(assignment)
+        own = {str(number) for number in range(self.gpu_count)}
+        ids = {one.strip() for one in (self.option("--device-ids") or "").split(",")}
+        if self.sets("--device-ids") and not ids <= own:
+            message = "--device-ids may only count the slot's own GPUs, from 0, as in 0,1. "
+            yield Problem(f"{message}To choose cards, use the key gpus.", key="args")
+        if self.sets("--disable-log-stats"):
+            message = (
+                "with --disable-log-stats there are no token counters, so a hang takes over 4 "
+                "minutes to notice, a longer queue is taken for one, and status shows no load."
+            )
+            yield Problem(message, key="args", severity=Severity.NOTE)
+        if ".gguf" in (self.model_source or ""):
+            message = "from 0.33 on, vLLM loads a GGUF file only if its GGUF plugin is installed."
+            yield Problem(message, key="model", severity=Severity.NOTE)
+        probe = self.settings.health.inference
+        if OWN_PROBE in self.likely_routes and probe.enabled and not probe.path:
+            message = f"the only probe for this model is {OWN_PROBE}, which needs vLLM 0.36. "
+            message += "On an older one, a hang goes unnoticed."
+            yield Problem(message, key="model", severity=Severity.NOTE)
 
     def first_arguments(self) -> list[str]:
         return ["serve", self.facts.path or ""]

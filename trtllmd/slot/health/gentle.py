@@ -12,6 +12,7 @@ from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.launch import Launch
 
 _POLL = 1.0
+_LONG_WAIT = 10.0
 
 
 class GentleClient:
@@ -42,9 +43,14 @@ class GentleClient:
         self._sent += 1
         last = self._metrics.last
         headers = {last.names.engine_header: engine} if engine and last else {}
-        return await self._client.ask(
-            form.path, patience, form.body, expect=form.expect or "", headers=headers
-        )
+        while True:
+            reply = await self._client.ask(
+                form.path, patience, form.body, expect=form.expect or "", headers=headers
+            )
+            # A server's own probe gives up after 20 s, even in a compile. That is no answer yet.
+            gave_up = form.body is None and reply.status == 503 and reply.seconds >= _LONG_WAIT
+            if not (gave_up and form.guessed and callable(patience) and not reply.timed_out):
+                return reply
 
     async def _would_harm(self, keeps_prompt: bool) -> bool:
         for path, sign in self._launch.spec.probes.signs_of_sleep:

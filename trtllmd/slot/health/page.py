@@ -95,12 +95,18 @@ def _total(lines: list[str], selectors: Sequence[str], progress: Progress) -> fl
         for line in lines
         if line.startswith(starts)
         for sample in _samples(line)
-        if any(w.name == sample.name and w.labels.items() <= sample.labels.items() for w in wanted)
+        if any(_selects(selector, sample) for selector in wanted)
         # NaN differs from itself, and would pass for progress.
         and math.isfinite(sample.value)
         and _counts(sample, progress)
     ]
     return sum(values) if values else None
+
+
+def _selects(selector: Sample, sample: Sample) -> bool:
+    """As in Prometheus, an empty value also selects a sample that lacks the label."""
+    fits = (sample.labels.get(label, "") == value for label, value in selector.labels.items())
+    return selector.name == sample.name and all(fits)
 
 
 def _counts(sample: Sample, progress: Progress) -> bool:

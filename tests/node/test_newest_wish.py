@@ -153,6 +153,15 @@ def test_a_stop_promotes_no_unproven_version(sim, front, replicas, starts_at_onc
     assert [running(sim, name) for name in sim.states()] == [["1"]] * (replicas or 1)
 
 
+def test_a_stop_ends_a_change_that_has_launched_nothing_yet(sim):
+    run(sim, web("--v=1") | api("--v=1"), virtual_gpus=3)
+    sim.begin_reload(web("--v=2", HANGS) | api("--v=2"))
+    sim.sleep(10)
+    sim.act("stop", "api")
+    sim.act("start", "api")
+    assert (running(sim, "api"), list(sim.node.plan.goals)) == (["1"], ["web"])
+
+
 def test_a_reload_that_read_the_file_slowly_does_not_undo_a_later_rollback(sim):
     run(sim, web("--v=1") | api("--v=1"))
     sim.reload(web("--v=2") | api("--v=1"))

@@ -34,7 +34,10 @@ def new_goal(
             good[slot], is_known = earlier.good[slot], is_known or earlier.has_served
         else:
             good[slot] = fallbacks.get(slot, world.in_force.get(slot))
-    goal = Goal(target=target, good=good, has_served=is_known or has_served(good))
+    was_awake = any(copy.lifecycle.is_awake for copy in filter(None, map(world.active, target)))
+    goal = Goal(
+        target=target, good=good, has_served=is_known or has_served(good), was_awake=was_awake
+    )
     if (old := world.goals.get(name)) is None:
         return goal
     # A slot that is on its way up with a version that is still wanted must yet prove it.

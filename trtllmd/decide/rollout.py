@@ -72,6 +72,10 @@ class Rollout:
     # Setbacks
 
     def _after_setbacks(self) -> list[Step]:
+        if stopped := next(
+            filter(None, map(self._trials.stopped_early, self._goals.values())), None
+        ):
+            return [self._give_up(stopped)]
         for slot in self._on_trial:
             if setback := self._trials.setback(slot, self._goal_of[slot]):
                 if self._goal_of[slot].stage == "back" or self._has_way_back(slot):

@@ -8,6 +8,8 @@ from trtllmd.decide.world import CopyView, World
 from trtllmd.slot.machine import OBSTACLE_TIMEOUT
 from trtllmd.state.records import Goal
 
+_STOPPED = "it was stopped before it had proved itself"
+
 
 class Trials:
     def __init__(self, world: World, decision: Decision, obstacles: Mapping[str, str]) -> None:
@@ -22,7 +24,7 @@ class Trials:
         if active.is_stopped and goal.stage == "forward":
             gains_front = ports_of({slot: goal.target[slot]}) - ports_of({slot: goal.good[slot]})
             is_done = active.fits_aim and active.proof.has_passed and not gains_front
-            return None if is_done else Setback(slot, "it was stopped before it had proved itself")
+            return None if is_done else Setback(slot, _STOPPED)
         if (copy := candidate or (active if active.fits_aim else None)) is None:
             return None
         # The way back leads to a version that has served, so only its probe can be at fault.
@@ -35,6 +37,15 @@ class Trials:
         if copy is active and self.is_blocked(active):
             return Setback(slot, active.lifecycle.reason)
         return None
+
+    def stopped_early(self, goal: Goal) -> Setback | None:
+        """A stop also ends a change that has yet to launch anything, as during a pull."""
+        if goal.stage != "forward" or goal.on_trial or not (goal.was_awake and goal.has_served):
+            return None
+        copies = [copy for copy in map(self._world.active, goal.target) if copy]
+        unchanged = [copy for copy in copies if goal.target[copy.slot] and not copy.fits_aim]
+        is_stopped = unchanged and all(copy.is_stopped for copy in copies)
+        return Setback(unchanged[0].slot, _STOPPED) if is_stopped else None
 
     def is_pending(self, slot: str, goal: Goal) -> bool:
         """Whether a slot that has met no setback has yet to prove itself."""

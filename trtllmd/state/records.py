@@ -187,6 +187,7 @@ class Goal(Record):
     target: Batch
     good: Batch  # What the target replaces, for the same slots.
     has_served: bool  # Without this, `good` is not worth going back to.
+    was_awake: bool = False  # A slot ran when the change was asked for, and so was to prove it.
     stage: Literal["forward", "back", "untested"] = "forward"
     error: str | None = None  # Why the target was given up.
     on_trial: tuple[str, ...] = ()  # The slots whose proof decides this stage.

@@ -139,7 +139,10 @@ class Rig:
     def launch(self, prefix=()):
         with self.log.open("a") as log:
             argv = [*prefix, *self.haproxy.argv(self.executable)]
-            self.process = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            env = self.haproxy.environment(os.environ)
+            self.process = subprocess.Popen(
+                argv, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
     def stop(self):
         if self.process:

@@ -51,6 +51,7 @@ T = TypeVar("T")
 _TOTALS = "totals.json"
 _NO_WORKER = "HAProxy has no worker"
 _MOST_THREADS = 4
+_SPARE_HEAP = 16 * 2**20
 _PAUSE = 0.02
 _START, _RELOAD, _BLINK = 5.0, 10.0, 0.1  # how long each may keep HAProxy from answering
 _LONGEST_LINE = 8000  # This is half the buffer of the last release's workers.
@@ -77,6 +78,15 @@ class Haproxy:
         program = locate(executable) or executable  # a reload runs it again, from the folder
         control = f"unix@{MASTER},mode,600"
         return [program, "-W", "-db", "-C", str(self._folder), "-f", CONFIG, "-S", control]
+
+    @staticmethod
+    def environment(inherited: Mapping[str, str]) -> dict[str, str]:
+        """Keeps glibc from returning each large buffer to the kernel as soon as it is free.
+
+        Faulting them in again costs a sixth of HAProxy's throughput.
+        """
+        kept = str(_SPARE_HEAP)
+        return {**inherited, "MALLOC_TRIM_THRESHOLD_": kept, "MALLOC_MMAP_THRESHOLD_": kept}
 
     def write(self, routes: Iterable[Route]) -> dict[str, str]:
         """For an HAProxy that is about to start. Blocking; raises OSError.

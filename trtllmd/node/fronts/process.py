@@ -197,7 +197,7 @@ class HaproxyProcess:
         spec = GroupSpec(
             label=self._label,
             argv=self._haproxy.argv(node.haproxy),
-            env=inherited(os.environ),
+            env=self._haproxy.environment(inherited(os.environ)),
             workdir="/",
             status_file=os.devnull,
             log_dir=logs.path,

@@ -128,11 +128,8 @@ class LoadedChaos(Chaos):
 
         def steady(status):
             slots = [slot for slot in status["slots"] if slot["name"] not in SLEEPERS]
-            # A fault has made a new version roll back, and only a rollout asks for it again.
-            if drifted := [slot["name"].partition("-")[0] for slot in slots if slot["drift"]]:
+            if self.asks_again(slots):
                 converged()
-                with contextlib.suppress(OSError):
-                    self.node.api("POST", "/v1/rollout", {"name": drifted[0]})
                 return False
             return all(s["state"] == "ready" and not s["other_copy"] for s in slots) and slots
 

@@ -11,7 +11,6 @@ ROOT = Path(trtllmd.__file__).parent
 LAYERS = (
     "common",
     "config",
-    "importer",
     "logs",
     "host",
     "process",
@@ -22,6 +21,7 @@ LAYERS = (
     "models",
     "allocation",
     "runtimes",
+    "importer",
     "plan",
     "groups",
     "diagnose",

@@ -126,10 +126,23 @@ def test_a_key_is_not_copied_and_the_server_is_not_left_open(read, line, blank):
     assert "abc" not in str(result) and "hunter" not in str(result)
 
 
-def test_a_server_on_several_nodes_makes_no_slot(read):
-    result = read("python -m sglang.launch_server --model m --tp 16 --nnodes 2")
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("python -m sglang.launch_server --model m --tp 16 --nnodes 2", "spans several nodes"),
+        ("vllm serve m -n 2", "spans several nodes"),
+        ("vllm serve m --headless", "with --headless this server serves no HTTP"),
+        ("sglang serve --model m --grpc-mode", "with --grpc-mode this server serves no HTTP"),
+    ],
+)
+def test_a_server_that_check_would_refuse_makes_no_slot(read, line, why):
+    result = read(line)
     assert result.slots == {}
-    assert "spans several nodes" in result.notes
+    assert why in result.notes
+
+
+def test_an_options_file_is_named_in_the_way_that_the_server_reads(read):
+    assert read("vllm serve m --config=/a=b.yaml").slot["args"] == ["--config", "/a=b.yaml"]
 
 
 def test_no_variable_that_trtllmd_sets_is_copied(read):

@@ -8,6 +8,10 @@ from dataclasses import dataclass, field
 from trtllmd.importer import marks, programs
 from trtllmd.importer.found import Keys, Launch, NoSlot, Site
 from trtllmd.importer.servers.request import Arguments, Note, Request, executable
+from trtllmd.runtimes.openai.base import OpenAiServer
+from trtllmd.runtimes.openai.sglang import Sglang
+from trtllmd.runtimes.openai.trtllm_serve import TrtllmServe
+from trtllmd.runtimes.openai.vllm import Vllm
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,11 @@ DIALECTS = {
 }
 DIALECTS["vllm.entrypoints.api_server"] = DIALECTS["vllm"]
 DIALECTS["sglang_router.launch_server"] = DIALECTS["sglang"]
+_RUNTIMES: dict[str, type[OpenAiServer]] = {
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "trtllm-serve": TrtllmServe,
+}
 _TLS = ("--ssl-keyfile", "--ssl-certfile", "--ssl-key-file", "--ssl-cert-file")
 _HUB_FLAGS = ("--hf-repo", "-hf", "-hfr")
 _SWITCH = re.compile(r"--(enable|disable|no|trust|enforce)[-_].*")
@@ -81,8 +90,7 @@ def read_openai(launch: Launch, note: Note) -> Request:
     from_env = [f"{flag}={site.env[n]}" for n, flag in dialect.variables.items() if n in site.env]
     words = launch.arguments[launch.arguments[:1] == ["serve"] :]
     args = Arguments([*from_env, *words])
-    if any(count != "1" for count in args.values("--nnodes") if marks.is_known(count)):
-        raise NoSlot("this server spans several nodes, and trtllmd supervises one.")
+    _fit_to_runtime(_RUNTIMES.get(name, OpenAiServer), args)
     if words[:1] and words[0] in _OTHER_COMMANDS:
         raise NoSlot(f"`trtllm-serve {words[0]}` has no runtime. Write a command slot for it.")
     box = site.container
@@ -112,6 +120,21 @@ def read_openai(launch: Launch, note: Note) -> Request:
     return Request(
         keys | {"args": args.words or None}, host, ports, gpus, is_offset and int(first_gpu)
     )
+
+
+def _fit_to_runtime(runtime: type[OpenAiServer], args: Arguments) -> None:
+    """Keeps out of the config what `check` would refuse."""
+    counts = args.values("--nnodes", *runtime.NODES_FLAGS)
+    if any(count != "1" for count in counts if marks.is_known(count)):
+        raise NoSlot("this server spans several nodes, and trtllmd supervises one.")
+    for flag in filter(args.has, runtime.REFUSED):
+        raise NoSlot(f"with {flag} this server serves no HTTP. Write a command slot for it.")
+    if runtime.NEEDS_BARE_CONFIG:
+        args.words = [
+            part
+            for word in args.words
+            for part in (word.split("=", 1) if word.startswith("--config=") else [word])
+        ]
 
 
 def _command(launch: Launch, dialect: Dialect, args: Arguments) -> Keys:

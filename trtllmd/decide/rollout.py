@@ -154,9 +154,8 @@ class Rollout:
         return any(copy.is_serving and copy.current.settings.front for copy in holders)
 
     def _place(self, aim: Blueprint, blocks: spare.Counts) -> Blueprint | str:
-        if self._world.active(aim.name):
-            return spare.place_beside(self._world, aim, blocks)
-        if aim.settings.on_demand:  # It needs only ports until it wakes.
+        # A slot that is added on demand needs only ports until it wakes.
+        if aim.settings.on_demand and not self._world.active(aim.name):
             taken = self._world.claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
             return spare.place(self._world, aim, aim.assignment.lane, blocks, taken)
         return spare.place_beside(self._world, aim, blocks)

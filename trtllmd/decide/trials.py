@@ -29,7 +29,7 @@ class Trials:
             return None
         # The way back leads to a version that has served, so only its probe can be at fault.
         if copy.proof.has_failed and not (copy.proof.rejects_probe and goal.stage == "back"):
-            return Setback(slot, copy.proof.reason, copy.proof.failure, blames_version=True)
+            return _failed_proof(copy)
         if candidate and candidate.lifecycle.finished:
             return Setback(slot, candidate.lifecycle.reason)
         if slot in self._obstacles:
@@ -73,8 +73,9 @@ class Trials:
             if any(copy.proof.has_passed for copy in copies):
                 steps.append(Finish((name,)))
             elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
-                setback = Setback(
-                    failed.slot, failed.proof.reason, failed.proof.failure, blames_version=True
-                )
-                steps.append(GoBack((name,), setback))
+                steps.append(GoBack((name,), _failed_proof(failed)))
         return steps
+
+
+def _failed_proof(copy: CopyView) -> Setback:
+    return Setback(copy.slot, copy.proof.reason, copy.proof.failure, blames_version=True)

@@ -1,34 +1,16 @@
 """Changes behind a real HAProxy, as clients and `trtllmctl` see them."""
 
-import http.client
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.daemon.test_front import get, version
 from tests.support import server
-from tests.support.daemon import exchange
 from tests.support.load import Load
-from tests.support.programs import program
 from tests.support.waiting import PATIENCE, alive, until
 
 PROBED = {"inference": server.INFERENCE}
-
-
-@pytest.fixture
-def port(node):
-    node.settings["haproxy"] = program("haproxy")
-    return node.ports.take()
-
-
-def get(port, path="/infer"):
-    return exchange(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE), "GET", path)
-
-
-def version(port):
-    reply = get(port)
-    assert reply.status == 200, reply
-    return reply.json["version"]
 
 
 def run(node, slots, **settings):

@@ -9,19 +9,11 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
-import pytest
 
 from tests.support import server
 from tests.support.daemon import exchange
 from tests.support.load import Load
-from tests.support.programs import program
 from tests.support.waiting import PATIENCE, alive, until
-
-
-@pytest.fixture
-def port(node):
-    node.settings["haproxy"] = program("haproxy")
-    return node.ports.take()
 
 
 def get(port, path="/infer"):

@@ -132,12 +132,12 @@ def test_both_copies_are_shown_and_each_has_its_log(node, port):
     until(lambda: "from the old" in node.output(), "its forwarding")
     gate.open()
     until(lambda: "version 2 listens" in node.output(), "the new copy's forwarding")
-    assert version(port) == "2"
 
     def history():
         return json.loads(node.ctl("history", "a", "--json").stdout)["versions"]
 
     until(lambda: len(history()) == 2, "the new version")
+    assert version(port) == "2"
     assert "2 (running)" in node.ctl("history", "a").stdout
     assert node.stop() == 0
     node.run()

@@ -6,6 +6,7 @@ from typing import Literal
 from trtllmd.common.record import Record
 from trtllmd.common.text import plural, printable, shorten
 from trtllmd.common.units import format_duration, format_size
+from trtllmd.diagnose.wording import signal_name
 
 HUNG = "hung"
 UNANSWERED = (HUNG, "unhealthy")
@@ -133,8 +134,7 @@ def worker_died(name: str, pid: int, number: int, *, hung: bool) -> Failure:
 
 def worker_died_in_load(name: str, pid: int, code: int) -> Failure:
     """`code` is an exit status, or the negative number of a signal."""
-    names = {-number: number.name for number in Signals}
-    how = f"died of {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with {code}"
+    how = f"died of {signal_name(-code)}" if code < 0 else f"exited with {code}"
     return Failure(
         id=WORKER_DIED,
         cause=f"a worker {how} during the load, and the server kept waiting for it",

@@ -56,6 +56,31 @@ def test_the_longest_idle_makes_room_and_never_an_always_on_slot(sim):
     assert {change.kind for change in sim.reload().proposal.changes} == {"untouched"}
 
 
+def test_an_idle_slot_makes_room_before_its_turn_is_over(sim):
+    begin(sim, on_demand("ab", on_demand=True), 1)
+    served(sim, "a")
+    assert 10 <= served(sim, "b") < 16
+    sim.sleep(12)
+    assert served(sim, "a") < 5
+
+
+def test_a_client_that_pauses_between_requests_keeps_the_slots_turn(sim):
+    begin(sim, on_demand("ab", on_demand=True), 1)
+    served(sim, "a")
+    sim.proxy.request("b")
+    for _ in range(7):
+        sim.sleep(8)
+        assert (awake(sim), served(sim, "a") < 1.5) == ("a", True)
+    assert sim.until(lambda: sim.proxy.routes["b"].servers) < 9
+
+
+@pytest.mark.parametrize("idle", [3, 30])
+def test_an_idle_time_under_min_awake_is_kept(sim, idle):
+    begin(sim, on_demand("a", on_demand={"idle": idle}), 1)
+    served(sim, "a")
+    assert idle - 1 <= sim.until_state("a", "sleeping") < idle + 3
+
+
 def test_busy_slots_take_turns_and_no_request_is_cut(sim):
     begin(sim, on_demand("ab", stop_timeout="2s"), 1)
     served(sim, "a")

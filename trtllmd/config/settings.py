@@ -203,7 +203,7 @@ class OnDemandSettings(Record):
         ),
     ] = True
     idle: Annotated[float, Key(PERIOD, "Time with no request after which it sleeps.")] = 900.0
-    min_awake: Annotated[float, Key(DELAY, "How long it serves before it must make room.")] = 60.0
+    min_awake: Annotated[float, Key(DELAY, "How long it may stay busy while others wait.")] = 60.0
     sleep: Annotated[
         Literal["stop", "server", "checkpoint"],
         Key(

@@ -20,8 +20,8 @@ from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import ASLEEP, CHANGES_MEMORY, PREPARING, RUNNING, Phase
 
 _CAN_SLEEP = (*RUNNING, *PREPARING, Phase.BACKOFF)
-# A client that has given up on a load may be about to try again.
-_TIME_TO_RETRY = 10.0
+# A client may be between two requests, or about to try again after it has given up on a load.
+_LONGEST_PAUSE = 10.0
 
 
 class Schedule:
@@ -325,12 +325,14 @@ class Schedule:
         if copy.lifecycle.needs_operator:
             return copy.lifecycle.since + settings.min_awake
         if demand.serving_since is not None:
-            is_needed = self._has_own_requests(copy)
-            return math.inf if is_needed else demand.serving_since + settings.min_awake
+            if self._has_own_requests(copy):
+                return math.inf
+            pause = math.inf if demand.is_busy else min(settings.idle, _LONGEST_PAUSE)
+            return min(demand.serving_since + settings.min_awake, demand.last_active + pause)
         if copy.phase is Phase.BACKOFF and copy.lifecycle.failures > 1:
             return 0.0
         if demand.asked_since is None and not demand.is_busy and copy.phase in _CAN_SLEEP:
-            return demand.last_active + min(settings.min_awake, _TIME_TO_RETRY)
+            return demand.last_active + min(settings.min_awake, _LONGEST_PAUSE)
         return math.inf
 
     def _is_changing(self, copy: CopyView) -> bool:

@@ -52,6 +52,18 @@ def test_what_is_missing_may_yet_appear(bench, settings, key, cause):
     assert cause in problem.message
 
 
+@pytest.mark.parametrize("hook", ["on_event", "post_stop"])
+def test_a_hook_that_cannot_run_is_told_of_but_keeps_no_server_down(bench, hook):
+    def problems(program):
+        slot = {"runtime": "command", "command": "server", "hooks": {hook: f"{program} now"}}
+        return [one for one in bench.layout({"a": slot}).problems if "hooks" in one.key]
+
+    [problem] = problems("nothing")
+    assert (problem.key, problem.severity) == (f"slots.a.hooks.{hook}", Severity.WARNING)
+    assert "nothing is not on the slot's PATH" in problem.message
+    assert problems("server") == problems("{cache_dir}/made-later") == []
+
+
 def test_tritonserver_is_looked_for_where_nvidias_image_has_it(bench):
     model(bench.repository, "only")
     (bench.folder / "bin/tritonserver").unlink()

@@ -86,6 +86,7 @@ def take_survey(
     if slot.model and facts.resolved and (slot.gpu_memory or slot.on_demand or slot.standby):
         facts = changed(facts, weights=weights_size(facts.resolved))
     files = fingerprints(slot, facts)
+    problems += host.missing_hooks()
     lost = [Problem(_SECRET_IS_GONE, severity=Severity.ABSENT)] if is_sealed(slot) else []
     if slot.container:
         look = ContainerLook(slot, slot.container, environ, known.container if known else None)
@@ -158,6 +159,14 @@ class _Host:
             if names and not mentioned(*names) and not any(map(self._find, names)):
                 message = f"{self._why_not(names)}. Install it, or give its path in {key}."
                 yield Problem(message, key=key, severity=Severity.ABSENT)
+
+    def missing_hooks(self) -> Iterator[Problem]:
+        """These are only warnings, because a hook must never keep its server from starting."""
+        hooks = self._slot.hooks
+        for key, argv in {"on_event": hooks.on_event, "post_stop": hooks.post_stop}.items():
+            if argv and not (mentioned(name := self._named(argv[0])) or self._find(name)):
+                message = f"{self._why_not([name])}, so this hook can't run. Correct its path."
+                yield Problem(message, key=f"hooks.{key}", severity=Severity.WARNING)
 
     def mpi_major(self, name: str) -> tuple[int | None, list[Problem]]:
         way_out = "Install Open MPI 4 or 5, or give the path of its mpirun in [node] mpirun."

@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import re
+import signal
 import urllib.parse
 from contextlib import suppress
 
@@ -86,6 +88,16 @@ def test_every_query_gives_series_with_the_labels_of_its_legend(node):
         expected = {"Slots ready": 3, "Slots down": 1, "Slots with drift": 0, "GPUs out of use": 1}
         expected |= {"Config refused": 0, "Unusable folders": 0}
         until(lambda: headline() == expected, lambda: f"{expected}, not {headline()}")
+
+        # A cause's series begins at 1, which increase() alone would miss.
+        [restarts] = (target["expr"] for title, target in TARGETS if title.startswith("Restarts"))
+
+        def restarted():
+            return [one["metric"]["slot"] for one in query(f"{restarts} > 0")]
+
+        os.kill(node.slot("shares")["pid"], signal.SIGKILL)
+        until(lambda: "shares" in restarted(), "its first restart")
+        assert "chat" not in restarted()
 
         [nodes] = [one for one in DASHBOARD["templating"]["list"] if one["type"] == "query"]
         metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", nodes["query"]).groups()

@@ -179,6 +179,23 @@ def test_a_boot_without_it_forgets_no_stop(sim, included, mishap, falls_back):
     assert sim.states() == {"main": "ready", "a": "ready", "b": "stopped"}
 
 
+@pytest.mark.parametrize("typo", ["conf.d/*.tml", "confd/*.toml"])
+def test_a_misspelt_include_removes_no_slot(sim, included, typo):
+    with pytest.raises(ConfigError, match=r"ml: .*a, b would go with it"):
+        sim.reload(include=[typo])
+    assert untouched(sim, "a") and sim.state("b") == "stopped"
+
+
+def test_an_include_may_be_narrowed_and_its_last_file_removed(sim, included):
+    sim.reload(include=["conf.d/a*.toml"])
+    sim.sleep(1)
+    assert list(sim.states()) == ["main", "a"]
+    (included / "a.toml").unlink()
+    sim.reload(include=["conf.d/a*.toml"])
+    sim.sleep(1)
+    assert list(sim.states()) == ["main"]
+
+
 def test_a_slot_can_still_be_removed_on_purpose(sim, included):
     (included / "always-empty.toml").touch()
     (included / "a.toml").write_text("[slots]\n")

@@ -3,6 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import islice, takewhile
 
 from trtllmd.common.errors import ConfigError, Problem
@@ -14,17 +15,24 @@ from trtllmd.config.limits import MAX_BYTES, MAX_FILES
 _KEY = ("node", "include")
 
 
-def included(
-    main: Document, patterns: Sequence[str], problems: list[Problem], gaps: list[str]
-) -> Iterator[Document]:
-    """Yields each included file once, in the order of the patterns and then of the names.
+@dataclass
+class Gaps:
+    """Where `node.include` found nothing, as it would after a mishap."""
 
-    `gaps` gets the files that are empty and the folders that are not there.
-    """
+    paths: list[str] = field(default_factory=list)  # These files are empty, or folders not there.
+    patterns: list[str] = field(default_factory=list)  # These match no file.
+
+
+def included(
+    main: Document, patterns: Sequence[str], problems: list[Problem], gaps: Gaps
+) -> Iterator[Document]:
+    """Yields each included file once, in the order of the patterns and then of the names."""
     seen = {os.path.realpath(main.path)}
     size = main.size
     for pattern in patterns:
-        for path in _matches(pattern, main, problems, gaps):
+        if not (paths := _matches(pattern, main, problems, gaps.paths)):
+            gaps.patterns.append(pattern)
+        for path in paths:
             if (real := os.path.realpath(path)) in seen:
                 continue
             seen.add(real)
@@ -41,7 +49,7 @@ def included(
             else:
                 size += document.size
                 if not document.size:
-                    gaps.append(document.path)
+                    gaps.paths.append(document.path)
                 if size <= MAX_BYTES:
                     yield document
             if size > MAX_BYTES:

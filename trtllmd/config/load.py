@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from itertools import chain
 
 from trtllmd.common.errors import ConfigError, Problem
@@ -11,7 +12,7 @@ from trtllmd.common.text import suggest
 from trtllmd.config.document import Document, read_document
 from trtllmd.config.files import refusal
 from trtllmd.config.gateway import read_gateway
-from trtllmd.config.includes import included
+from trtllmd.config.includes import Gaps, included
 from trtllmd.config.limits import MAX_PROBLEMS, MAX_SLOTS
 from trtllmd.config.settings import NODE_KEYS, SLOT_KEYS, NodeSettings, SlotSettings
 from trtllmd.config.slots import Origin, SlotReader, TooManySlots
@@ -27,7 +28,7 @@ class Config:
     problems: list[Problem]
     _main: Document
     _origins: dict[str, Origin]
-    _gaps: list[str]  # included files that are empty, and folders of them that are not there
+    _gaps: Gaps
 
     @property
     def origins(self) -> dict[str, str]:
@@ -35,16 +36,24 @@ class Config:
         return {name: self._origins[name].document.path for name in self.slots}
 
     def missing(self, slots: Iterable[str], origins: Mapping[str, str]) -> dict[str, str]:
-        """Returns the earlier `slots` that may be absent only for a failed copy or a lost mount.
+        """Returns the earlier `slots` that may be absent only for a failed copy, mount or edit.
 
-        Each maps to the file or folder to blame. A slot of unknown origin may have come from any.
+        Each maps to the path or pattern to blame. A slot of unknown origin may be from any path.
         """
-        return {
+        absent = [name for name in slots if name not in self.slots]
+        left_out = (name for name in absent if not self._names(origins.get(name, self.path)))
+        return {name: gap for name in left_out for gap in self._gaps.patterns} | {
             name: gap
-            for name in slots
-            for gap in self._gaps
-            if name not in self.slots and f"{origins.get(name, gap)}/".startswith(f"{gap}/")
+            for name in absent
+            for gap in self._gaps.paths
+            if f"{origins.get(name, gap)}/".startswith(f"{gap}/")
         }
+
+    def _names(self, file: str) -> bool:
+        """Says whether the config would read this file, if it were there."""
+        base = f"{self._main.folder}/"  # Brackets in its name are no part of a pattern.
+        patterns = (pattern.removeprefix(base) for pattern in self.node.include)
+        return file == self.path or any(fnmatch(file.removeprefix(base), one) for one in patterns)
 
     @property
     def path(self) -> str:
@@ -83,7 +92,7 @@ def load_config(path: str, *, files: bool = True) -> Config:
     node_is_known = not problems
     reader = SlotReader(main, problems, files, gateway_port)
     patterns = node["include"] if isinstance(node.get("include"), tuple) else ()
-    order, gaps = {main.path: 0}, list[str]()
+    order, gaps = {main.path: 0}, Gaps()
     for document in chain([main], included(main, patterns, problems, gaps)):
         order.setdefault(document.path, len(order))
         if not _read_slots(document, reader):
@@ -101,7 +110,7 @@ def config_of(path: str, node: NodeSettings, slots: dict[str, SlotSettings]) -> 
         name: Origin(main, slot.replica_set or name, main, frozenset())
         for name, slot in slots.items()
     }
-    return Config(node, slots, [], main, origins, [])
+    return Config(node, slots, [], main, origins, Gaps())
 
 
 def _read_node(main: Document, problems: list[Problem]) -> Values:

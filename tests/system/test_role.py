@@ -69,10 +69,12 @@ class Fleet:
             "trtllmd_operators": ["alice"],
         }
 
-    def play(self, *flags, hosts=("one",), slots=None, **changes):
+    def play(self, *flags, hosts=("one",), slots=None, without=None, **changes):
         """Every name in `hosts` is the box. Root's umask is the strictest."""
         variables = self.variables | changes
-        variables["trtllmd_slots"] = variables["trtllmd_slots"] | (slots or {})
+        if slots:
+            variables["trtllmd_slots"] = variables["trtllmd_slots"] | slots
+        variables.pop(without, None)
         inventory = {"gpu_nodes": {"hosts": dict.fromkeys(hosts), "vars": variables}}
         self.box.write("/root/fleet.json", json.dumps(inventory))
         playbook = ["/opt/ansible/bin/ansible-playbook", self.playbook, "--diff", "-vvv"]
@@ -235,6 +237,21 @@ def test_a_bad_variable_leaves_the_old_config_and_stops_the_roll(fleet):
     )
     assert "[two]" not in run.stdout
     assert (fleet.servers(), fleet.box.run("sh", "-c", "cat /etc/trtllmd/*")) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"trtllmd_gatway": {"port": 8080}}, "The role has no variable trtllmd_gatway."),
+        ({"trtllmd_slots": None}, "trtllmd_slots is not set for this host."),
+        ({"without": "trtllmd_slots"}, "trtllmd_slots is not set for this host."),
+    ],
+)
+def test_a_misspelt_or_missing_variable_removes_nothing(fleet, changes, said):
+    before = fleet.servers(), fleet.box.run("cat", CONFIG)
+    run = fleet.play(**changes)
+    assert run.returncode != 0 and f'"msg": "{said}' in run.stdout
+    assert (fleet.servers(), fleet.box.run("cat", CONFIG)) == before
 
 
 def test_a_config_that_fails_only_when_it_runs_is_taken_back(fleet):

@@ -12,7 +12,6 @@ trtllmd_pip_args: []
 trtllmd_node: {}
 trtllmd_gateway: {}
 trtllmd_defaults: {}
-trtllmd_slots: {}
 trtllmd_files: {}
 
 trtllmd_operators: []

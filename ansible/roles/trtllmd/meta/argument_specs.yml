@@ -49,9 +49,8 @@ argument_specs:
         type: dict
         default: {}
       trtllmd_slots:
-        description: The config's slots, by name.
+        description: The config's slots, by name. It must be set, if only to C({}).
         type: dict
-        default: {}
       trtllmd_files:
         description: >-
           Files to put beside the config, as name and text, such as the gateway's keys, its certificate

@@ -1,6 +1,18 @@
 ---
 # There are no handlers. Each step compares what runs with what is wanted, so a run that was
 # interrupted is completed by the next.
+- name: Refuse a misspelt variable, as its default would remove what it was to set
+  ansible.builtin.assert:
+    that: __trtllmd_unknown | length == 0
+    fail_msg: The role has no variable {{ __trtllmd_unknown | join(', ') }}. It has {{ __trtllmd_known | join(', ') }}.
+    quiet: true
+
+- name: Refuse a host that the slots have not reached, as it would lose them all
+  ansible.builtin.assert:
+    that: trtllmd_slots | default(none) is mapping
+    fail_msg: trtllmd_slots is not set for this host. Check the inventory, or set it to {} to run none.
+    quiet: true
+
 - name: Check the variables
   ansible.builtin.assert:
     that:

@@ -8,6 +8,10 @@ __trtllmd_config_text: >-
   {{ {'node': trtllmd_node, 'gateway': trtllmd_gateway or none, 'defaults': trtllmd_defaults, 'slots': trtllmd_slots}
      | trtllmd_toml }}
 
+__trtllmd_known: >-
+  {{ (lookup('file', role_path ~ '/meta/argument_specs.yml') | from_yaml).argument_specs.main.options | list }}
+__trtllmd_unknown: "{{ query('varnames', '^trtllmd_') | difference(__trtllmd_known) }}"
+
 # Each file that this run has replaced, and where its old text is.
 __trtllmd_replaced_files: >-
   {{ __trtllmd_written.results | default([]) | selectattr('backup_file', 'defined')

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.scenes import PROBED, behind, ever_behind, numbers, run, web
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.diagnose import failures
+from trtllmd.front.routes import FrontError
 from trtllmd.node.errors import NotFound, Refused
 from trtllmd.slot.health import processes
 
@@ -102,6 +104,44 @@ def test_the_next_launch_waits_until_a_slow_front_has_forgotten_the_port(sim):
     sim.group("web").kill()
     sim.until(lambda: len(sim.groups("web")) == 2)
     assert behind(sim) == []
+
+
+@pytest.mark.parametrize("dies", ["under this daemon", "with the last daemon"])
+def test_the_next_launch_waits_until_a_deaf_front_has_forgotten_the_port(sim, dies):
+    run(sim, web("--v=1"))
+    sim.proxy.deaf_until = sim.now + 25
+    sim.loop.call_later(1, sim.group("web").kill)
+    if dies == "with the last daemon":
+        sim.respawn(after=2)
+    assert sim.until(lambda: len(sim.groups("web")) == 2) < 30
+    assert behind(sim) == []
+
+
+def test_a_front_that_stays_deaf_keeps_a_server_down_for_only_a_minute(sim):
+    run(sim, web("--v=1"))
+    sim.proxy.deaf_until = math.inf
+    sim.group("web").kill()
+    assert 60 <= sim.until(lambda: len(sim.groups("web")) == 2) < 65
+
+
+def test_a_front_that_has_dropped_the_server_and_then_failed_holds_up_no_launch(sim):
+    async def with_a_full_disk(routes):
+        await serve(routes)
+        raise FrontError("can't keep HAProxy's files")
+
+    run(sim, web("--v=1"))
+    serve, sim.proxy.serve = sim.proxy.serve, with_a_full_disk
+    sim.group("web").kill()
+    assert sim.until(lambda: len(sim.groups("web")) == 2) < 5
+
+
+def test_a_deaf_front_holds_up_no_shutdown_and_is_not_taken_for_a_slow_server(sim):
+    run(sim, web("--v=1", stop_timeout="10s"))
+    sim.proxy.deaf_until = math.inf
+    assert sim.act("restart", "web")[0].warning is None
+    began = sim.now
+    sim.reboot()
+    assert sim.now - began < 5
 
 
 def test_a_front_can_come_back_while_the_proxy_is_still_closing_its_port(sim):

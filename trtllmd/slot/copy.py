@@ -27,8 +27,8 @@ from trtllmd.slot.postmortem import Postmortem, ended_at
 
 _ALIVE = (*machine.RUNNING, *machine.CHECKPOINTED)
 _TICK = 1.0  # A tick that comes more than this late shows that the machine was paused.
-# The next launch waits so long for a slow front, which would take it for the last one on its port.
-# A front that takes no orders at all fails sooner.
+# The next launch waits so long for a sick front, which would take it for the last one on its port.
+# That is time enough to replace an HAProxy that takes no orders.
 _WITHDRAW_TIMEOUT = 60.0
 
 NewChecker = Callable[
@@ -255,7 +255,8 @@ class Copy:
             self._starting = None
         if self.launch:
             self._record_ending(self.launch, before, action)
-            if action is Action.KILL and isinstance(given, machine.TimedOut):
+            is_overdue = isinstance(given, machine.TimedOut) and self.launch.group.running
+            if action is Action.KILL and is_overdue:
                 self.launch.note_stop_warning(f"{after.reason}, and was killed")
         self.failure = failure or self.failure
         is_tried_anew = isinstance(given, machine.StartAsked | machine.RestartAsked)

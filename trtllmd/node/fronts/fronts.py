@@ -122,7 +122,7 @@ class Fronts:
     async def withdraw(self, launch: Launch, seconds: float) -> int:
         """Takes the server out of its front, and waits up to `seconds` for its requests to end.
 
-        It returns how many are left. A proxy that can't be asked holds up a stop only briefly.
+        It returns how many are left. A proxy that can't be asked holds up a signal only briefly.
         """
         left = 0
 
@@ -142,14 +142,28 @@ class Fronts:
                     await asyncio.sleep(_BEFORE_RETRY)
                     await self._serve()
 
-        if not launch.group.running:  # The next launch may listen on its port while it loads.
-            if self._job and server_name(launch) in self._listed:
-                await first(asyncio.shield(self._tasks.spawn(self._serve)), timeout=seconds)
+        if not launch.group.running:
+            if self._job and self._may_be_listed(launch):
+                await first(self._until_forgotten(launch), timeout=seconds)
         elif self._job and (
             launch.record.blueprint.settings.front or self.requests_of(launch) != 0
         ):
             await first(until_idle(), timeout=max(seconds, 0))
         return left
+
+    def _may_be_listed(self, launch: Launch) -> bool:
+        """Says whether this daemon, or the last one, may have left the server in a front."""
+        is_unknown = self._unlisted_at == math.inf and launch.record.blueprint.settings.front
+        return bool(is_unknown) or server_name(launch) in self._listed
+
+    async def _until_forgotten(self, launch: Launch) -> None:
+        """Waits until the proxy would not take the next launch on this port for the dead one."""
+        await asyncio.shield(self._tasks.spawn(self._serve))
+        while self._may_be_listed(launch) and self.proxy.pid and not self._slots.closing:
+            # It may have dropped the server, and failed only at what came after that.
+            if await self.sample() and server_name(launch) not in self._in_flight:
+                return
+            await asyncio.sleep(_BEFORE_RETRY)
 
     def _on_error(self, server: str) -> None:
         if server == NO_SERVER:

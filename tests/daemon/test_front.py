@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -167,6 +168,26 @@ def test_an_upgrade_is_answered_though_haproxy_is_slow(node, port):
         os.kill(daemon["haproxy_pid"], signal.SIGCONT)
     node.wait_daemon(other_than_pid=daemon["pid"])
     assert get(port).json["pid"] == pid
+
+
+def test_a_stalled_upload_does_not_hold_up_a_restart_that_others_wait_for(node, port):
+    node.run({"a": server.slot(front=port, stop_timeout="1h")})
+    old, gate = listening(port).json["pid"], node.gate()
+    with ThreadPoolExecutor() as pool, socket.create_connection(("127.0.0.1", port)) as upload:
+        upload.sendall(b"POST /infer HTTP/1.1\r\nHost: a\r\nContent-Length: 100\r\n\r\nhalf")
+        slow = pool.submit(get, port, f"/slow?gate={gate}")
+        gate.wait_for_arrival()
+        restart = pool.submit(node.ctl, "restart", "a")
+        node.wait_state("a", "stopping")
+        node.ctl("cordon", "7")  # A command returns once the front is in step.
+        held = pool.submit(get, port)
+        upload.settimeout(PATIENCE)
+        with contextlib.suppress(ConnectionResetError):
+            assert b" 200 " not in upload.recv(4096)
+        gate.open()
+        assert slow.result().json["pid"] == old != held.result().json["pid"]
+        said = restart.result()
+    assert "1 upload that had stalled" in " ".join((said.stdout + said.stderr).split())
 
 
 def test_a_command_that_is_done_is_answered_though_the_daemon_leaves(node, port):

@@ -183,9 +183,9 @@ class Rig:
     def counts(self, name="chat"):
         return self.run(self.haproxy.counts())[name]
 
-    def close_silent(self, server, seconds=0):
+    def close_silent(self, server, seconds=0, only_uploads=False):
         """With no seconds, it closes what has not moved since the last call."""
-        return self.run(self.haproxy.close_silent(server, seconds))
+        return self.run(self.haproxy.close_silent(server, seconds, only_uploads))
 
     def wait_for(self, name="chat", **wanted):
         def there():

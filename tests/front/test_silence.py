@@ -2,7 +2,7 @@
 
 import queue
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from hashlib import sha256
 
@@ -106,6 +106,35 @@ def test_of_two_grpc_calls_on_one_connection_only_the_silent_one_is_closed(rig, 
     assert (closed, list(echoes)) == ([0, 1, 0], [])
     assert silent.code().name not in ("OK", "DEADLINE_EXCEEDED")
     rig.wait_for(in_flight={})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("waited", [False, True])
+def test_only_a_request_that_waits_for_its_own_body_is_a_stalled_upload(rig, a, key, waited):
+    route, requests = rig.route(a, grpc=True), queue.SimpleQueue()
+    rig.start(replace(route, servers=()) if waited else route)
+    head = f"POST /%s/{key} HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\nbody".encode()
+    chunked = b"POST /digest HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\n1\r\nx\r\n"
+    others = head % (b"gate", 2**32), head % (b"gate", 4), head % (b"events", 100), WEBSOCKET
+    with ExitStack() as clients:
+        unread, *_ = [clients.enter_context(send(route.port, one)) for one in others]
+        uploads = [clients.enter_context(send(route.port, one)) for one in (UPLOAD, chunked)]
+        call = rig.channel(route.grpc_port).stream_stream("/t/Echo")(iter(requests.get, None))
+        clients.callback(requests.put, None)
+        if waited:
+            rig.wait_for(waiting=7)
+            rig.apply(route)
+        rig.wait_for(in_flight={"a.1": 7})
+        unread.settimeout(0.5)
+        with suppress(TimeoutError):  # The server does not read it.
+            while True:
+                unread.sendall(bytes(2**20))
+        assert sum(rig.close_silent("a.1", only_uploads=True) for _ in range(3)) == 2
+        for upload in uploads:
+            with suppress(ConnectionResetError):
+                assert b" 200 " not in upload.recv(4096)
+        rig.wait_for(in_flight={"a.1": 5})
+        assert not call.done()
 
 
 @pytest.mark.slow

@@ -73,6 +73,19 @@ def test_a_drain_waits_for_the_fronts_count(sim):
     assert "cut 2 requests" in sim.act("stop", "web")[0].warning
 
 
+@pytest.mark.parametrize("others_wait", [False, True])
+def test_a_stalled_upload_is_cut_early_only_if_other_requests_wait(sim, others_wait):
+    run(sim, web("--v=1"))
+    sim.proxy.stall("web.1")
+    began, restart = sim.now, sim.begin_act("restart", "web")
+    sim.sleep(1)
+    sim.proxy.waiting["web"] = int(others_wait)
+    assert ("1 upload that had stalled" in sim.wait(restart)[0].warning) == others_wait
+    assert sim.groups("web")[0].signals[0][0] - began == pytest.approx(
+        10 if others_wait else 55, abs=2
+    )
+
+
 def test_the_time_without_a_daemon_is_not_taken_from_a_drain(sim):
     run(sim, web("--v=1"))
     group, sim.proxy.in_flight["web.1"] = sim.group("web"), 1

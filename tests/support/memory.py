@@ -275,7 +275,7 @@ class MemoryProxy:
         }
         return {name: self._counts(name) for name in {*self.routes, *busy}} if self.pid else {}
 
-    async def close_silent(self, server, seconds):
+    async def close_silent(self, server, seconds, only_uploads=False):
         self._hear()
         since, count = self.silent.get(server, (math.inf, 0))
         if time.monotonic() - since < seconds:

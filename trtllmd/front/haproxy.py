@@ -123,7 +123,7 @@ class Haproxy:
         async with self._turn:
             return await _settled(self._count, _ASK_TIMEOUT)
 
-    async def close_silent(self, server: str, seconds: float) -> int:
+    async def close_silent(self, server: str, seconds: float, only_uploads: bool = False) -> int:
         """Closes the server's requests on which no byte has moved for `seconds`, and counts them.
 
         Silence counts from the first call that saw the request. Raises FrontError as `counts` does.
@@ -132,6 +132,8 @@ class Haproxy:
             streams = await _settled(lambda: self._streams_to(server), _ASK_TIMEOUT)
         closed = 0
         for stream in self._silence.overdue(server, streams, seconds, time.monotonic()):
+            if only_uploads and not stream.is_upload:
+                continue
             # The lock is taken anew for each, so that many hold up no change of routes.
             async with self._turn:
                 closed += await _settled(partial(silence.close, self._master, stream), _ASK_TIMEOUT)

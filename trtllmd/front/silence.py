@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from trtllmd.front.endpoints import HTTP
 from trtllmd.front.master import Master
 
 _HEAD = re.compile(r"^(0x[0-9a-f]+): \[[^]]*\] id=(\d+) ", re.MULTILINE)
@@ -15,6 +16,14 @@ _SERVER = re.compile(r"^  backend=(\S+) .*\n  server=(\S+) ", re.MULTILINE)
 # Older releases print the bytes received as `total`, and those yet to be sent on as `o`.
 # Newer ones print `in` and `out` for each side.
 _BYTES = re.compile(r" (?:total|o|in|out)=(\d+)")
+# An HTTP request that lacks part of its body and has no answer. `sub=1` says that HAProxy waits to
+# read from the client, and not to write to the server. A gRPC call is left out, as it may keep its
+# side open while it waits for an answer.
+_UPLOAD = re.compile(
+    rf"^  backend={HTTP}:.* req\.st=MSG_DATA rsp\.st=MSG_RPBEFORE "
+    r".*^  scf=[^\n]* sub=1\b.*^  scb=[^\n]* sub=1\b",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Stream:
     pointer: str
     number: int  # HAProxy gives the pointer to a later stream, but not the number
     moved: tuple[str, ...]
+    is_upload: bool = False  # Only its client can take the next step.
 
 
 class Silence:
@@ -49,7 +59,7 @@ async def read_streams(master: Master, pid: int, servers: Collection[str]) -> li
     """Returns the worker's streams to these servers, each of which is named BACKEND/SERVER."""
     _, *parts = _HEAD.split(await master.ask_worker(pid, "show sess all"))
     return [
-        Stream(pid, pointer, int(number), tuple(_BYTES.findall(text)))
+        Stream(pid, pointer, int(number), tuple(_BYTES.findall(text)), bool(_UPLOAD.search(text)))
         for pointer, number, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
         if (target := _SERVER.search(text)) and "/".join(target.groups()) in servers
     ]

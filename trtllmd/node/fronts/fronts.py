@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
+from trtllmd.common.text import plural
 from trtllmd.config.settings import SlotSettings
 from trtllmd.front.error_reports import NO_SERVER
 from trtllmd.front.routes import Counts, FrontError, Route
@@ -28,6 +29,8 @@ _TOPIC = "front"
 _SOON, _AFTER_TROUBLE, _IDLE = 0.02, 1.0, 10.0
 _STOP_TIMEOUT, _COMMAND_TIMEOUT = 2.0, 3.0
 _TRIES, _BEFORE_RETRY = 3, 0.5
+_STALLED = 10.0  # An upload on a poor link can lose one packet five times in less than this.
+_BETWEEN_SWEEPS = 1.0
 
 
 class Fronts:
@@ -114,9 +117,9 @@ class Fronts:
         is_known = server not in self._listed and self._counted_at > self._unlisted_at
         return self._in_flight[server] if is_known else None
 
-    async def close_silent(self, launch: Launch, seconds: float) -> int:
+    async def close_silent(self, launch: Launch, seconds: float, only_uploads: bool = False) -> int:
         with suppress(FrontError):
-            return await self.proxy.close_silent(server_name(launch), seconds)
+            return await self.proxy.close_silent(server_name(launch), seconds, only_uploads)
         return 0
 
     async def withdraw(self, launch: Launch, seconds: float) -> int:
@@ -148,8 +151,19 @@ class Fronts:
         elif self._job and (
             launch.record.blueprint.settings.front or self.requests_of(launch) != 0
         ):
-            await first(until_idle(), timeout=max(seconds, 0))
+            await first(until_idle(), self._close_stalled(launch), timeout=max(seconds, 0))
         return left
+
+    async def _close_stalled(self, launch: Launch) -> None:
+        """Keeps closing the server's stalled uploads, but only while other requests wait."""
+        server = server_name(launch)
+        while True:
+            await asyncio.sleep(_BETWEEN_SWEEPS)
+            others_wait = any(c.waiting and server in c.in_flight for c in self.counts.values())
+            if others_wait and (count := await self.close_silent(launch, _STALLED, True)):
+                launch.note_stop_warning(
+                    f"the stop cut {plural(count, 'upload')} that had stalled while others waited"
+                )
 
     def _may_be_listed(self, launch: Launch) -> bool:
         """Says whether this daemon, or the last one, may have left the server in a front."""

@@ -47,7 +47,7 @@ class Proxy(Protocol):
     async def counts(self) -> dict[str, Counts]:
         """Returns each route's counts. Raises FrontError."""
 
-    async def close_silent(self, server: str, seconds: float) -> int:
+    async def close_silent(self, server: str, seconds: float, only_uploads: bool = False) -> int:
         """Closes and counts its requests that stayed silent since a call at least `seconds` ago."""
 
     async def may_have_waiting(self) -> bool:
@@ -114,8 +114,8 @@ class HaproxyProcess:
     async def counts(self) -> dict[str, Counts]:
         return await self._haproxy.counts() if self._group else {}
 
-    async def close_silent(self, server: str, seconds: float) -> int:
-        return await self._haproxy.close_silent(server, seconds) if self._group else 0
+    async def close_silent(self, server: str, seconds: float, only_uploads: bool = False) -> int:
+        return await self._haproxy.close_silent(server, seconds, only_uploads) if self._group else 0
 
     async def may_have_waiting(self) -> bool:
         return self._group is not None and await self._haproxy.may_have_waiting()

@@ -3,8 +3,11 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.support.memory import MemoryGroup
 from tests.support.scenes import web
+from trtllmd.common.errors import ConfigError
 from trtllmd.gateway.table import TABLE
 
 
@@ -35,3 +38,23 @@ def test_a_server_that_is_replaced_while_another_lists_its_models_is_not_offered
         table = json.loads((sim.node.paths.front_folder / TABLE).read_text())
         keys |= {(one["name"], *one["headers"].values()) for one in table["upstreams"]["b"]}
     assert keys == {("b.1", "Bearer key-1"), ("b.2", "Bearer key-2")}
+
+
+def test_the_gateway_can_come_back_while_the_proxy_is_still_closing_its_port(sim):
+    def reload(table):
+        sim.write({})
+        sim.path.write_text(f"{sim.path.read_text()}\n{table}")
+        sim.wait(sim.node.reloader.reload(0))
+
+    sim.start({})
+    reload("[gateway]\nport = 9000\n")
+    sim.sleep(5)
+    sim.proxy.seconds_to_serve = 8
+    sim.backend.obstacles[9000] = "port 9000 is held by pid 1 (haproxy)"
+    reload("")
+    reload("[gateway]\nport = 9000\n")
+    assert sim.node.config.node.gateway.port == 9000
+    reload("")
+    sim.sleep(60)
+    with pytest.raises(ConfigError, match=r"toml:\d+: gateway.port: port 9000 is held"):
+        reload("[gateway]\nport = 9000\n")

@@ -131,7 +131,7 @@ class Node:
             found.running.front, backend, config, paths, running, events, tasks, node_id
         )
         processes = GatewayProcesses(backend, config, paths, running, warnings, tasks, node_id)
-        gateway = Gateway(processes, plan, slots, backend, config, paths, running, warnings, tasks)
+        gateway = Gateway(processes, slots, config, paths, running, warnings, tasks)
         fronts = self.fronts = Fronts(proxy, gateway, plan, slots, warnings, tasks)
         requests = self.requests = RequestLog(paths, slots, fronts, secrets.redact, tasks)
         self.traffic: Traffic = Traffic(slots, fronts, events, tasks)
@@ -213,7 +213,6 @@ class Node:
         plan.subscribe(fallback.follow_plan)
         slots.watch_order(admission.reorder)
         slots.watch_order(admission.look_again)
-        self.reloader.add_check(gateway.check)
         self.reloader.subscribe(lambda _: users.sample_soon())  # the source of GPUs may change
 
     def begin(self, config: Config | None) -> None:

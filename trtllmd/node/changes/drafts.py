@@ -98,6 +98,8 @@ class Drafts:
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
         batch = self._batch_of(draft)
         problems += map(config.locate, await self._safeguards.obstacles(batch))
+        gateway = None if only else config.node.gateway
+        problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
         refuse_any(problems)
         return replace(
             draft, notes=tuple(map(str, problems)), fallbacks=await self._fallbacks(batch)

@@ -50,18 +50,13 @@ class Reloader:
         self._reconciler, self._events, self._warnings = reconciler, events, warnings
         self._tasks = tasks
         self.was_refused = False  # It says whether the config on disk was refused when last read.
-        self._checks: list[Callable[[NodeSettings], None]] = []
         self._listeners: list[Callable[[NodeSettings], None]] = []
         # Commands read the disk side by side. These keep a slow one from undoing a later one.
         self._clock, self._last_reload = itertools.count(1), 0
         self._last_wish: dict[str, int] = {}  # by replica set
 
-    def add_check(self, check: Callable[[NodeSettings], None]) -> None:
-        """Adds a check that gets each new [node], in a dry run too, and may raise ConfigError."""
-        self._checks.append(check)
-
     def subscribe(self, listener: Callable[[NodeSettings], None]) -> None:
-        """Adds a listener that gets each new [node] after the checks, before anything changes."""
+        """Adds a listener that gets each new [node], before anything changes."""
         self._listeners.append(listener)
 
     def note_refusal(self, warning: str) -> None:
@@ -136,9 +131,6 @@ class Reloader:
     async def _dry_run(self, read: Read) -> ReloadReport:
         draft = await read()
         proposal = propose(world := self._reconciler.world(), draft)
-        if draft.on_disk and draft.only is None:
-            for check in self._checks:
-                check(draft.on_disk.config.node)
         return ReloadReport(proposal, effects=effects_of(world, proposal))
 
     async def _run(
@@ -204,7 +196,7 @@ class Reloader:
 
     def _take_file(self, on_disk: OnDisk, *, whole: bool) -> None:
         if whole:
-            for listener in (*self._checks, *self._listeners):
+            for listener in self._listeners:
                 listener(on_disk.config.node)
             self._config.replace(on_disk.config.node, on_disk.signatures)
             self._gpus.configure(on_disk.inventory)

@@ -1,12 +1,13 @@
 """What a reload checks so as to lose no server: emptied files, and what a launch would meet."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.tasks import in_thread
 from trtllmd.common.text import printable, shorten
 from trtllmd.config.load import Config
+from trtllmd.config.settings import GatewaySettings
 from trtllmd.node.fronts.fronts import Fronts
 from trtllmd.node.gate import Gate
 from trtllmd.node.plan_in_force import PlanInForce
@@ -14,6 +15,7 @@ from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import compare, is_same_version
 from trtllmd.plan.fronts import front_ports
+from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import RUNNING
 from trtllmd.slot.slot import Slot
 from trtllmd.state.records import Batch
@@ -88,30 +90,42 @@ class Safeguards:
                     problems.append(Problem(message, slot=name, severity=Severity.WARNING))
         return problems + await self._front_obstacles(changes)
 
+    async def gateway_obstacles(self, new: GatewaySettings | None) -> list[Problem]:
+        """Finds why the gateway can't have a new address, if it can't."""
+        old = self._fronts.gateway.settings
+        if new is None or (old and (new.address, new.port) == (old.address, old.port)):
+            return []
+        message = await self._port_obstacle(new.address, new.port, lambda _: False)
+        return [Problem(message, key="gateway.port")] if message else []
+
     async def _front_obstacles(self, changes: Mapping[str, Blueprint]) -> list[Problem]:
         """Finds the new fronts that can't listen, or would take an unchanged server's port."""
-        holders = {
-            port: one for one in self._slots.launches() for port in one.assignment.all_ports()
-        }
+
+        def restarts(launch: Launch) -> bool:
+            new = changes.get(launch.name)
+            return new is None or not is_same_version(launch.record.blueprint, new)
+
+        return [
+            Problem(message, key=f"front.{key}", slot=new.name)
+            for new in {new.set_name: new for new in changes.values()}.values()
+            for key, port in new.settings.front_ports.items()
+            if (message := await self._port_obstacle(new.settings.front_address, port, restarts))
+        ]
+
+    async def _port_obstacle(
+        self, address: str, port: int, gives_way: Callable[[Launch], bool]
+    ) -> str | None:
+        """Says why HAProxy could not listen there. A server that `gives_way` is no obstacle."""
+        launches = self._slots.launches()
+        if holder := next((one for one in launches if port in one.assignment.all_ports()), None):
+            message = f"port {port} is in use by {holder.name}, which would have to restart"
+            return None if gives_way(holder) else f"{message}. Choose another."
         planned = (*self._plan.blueprints.values(), *self._plan.wanted().values())
         ours = {*self._plan.route_names, *front_ports(one.settings for one in planned)}
-        ours |= self._fronts.ports
-        problems = []
-        for new in {new.set_name: new for new in changes.values()}.values():
-            for key, port in new.settings.front_ports.items():
-                holder, cause = holders.get(port), None
-                if holder is None:
-                    address = new.settings.front_address
-                    cause = await self._gate.port_obstacle(address, 0 if port in ours else port)
-                elif holder.name in changes and is_same_version(
-                    holder.record.blueprint, changes[holder.name]
-                ):
-                    cause = f"port {port} is in use by {holder.name}, which would have to restart"
-                if cause:
-                    problems.append(
-                        Problem(f"{cause}. Choose another.", key=f"front.{key}", slot=new.name)
-                    )
-        return problems
+        gateway = self._fronts.gateway.settings
+        is_ours = port in ours | self._fronts.ports or (gateway and gateway.port == port)
+        cause = await self._gate.port_obstacle(address, 0 if is_ours else port)
+        return cause and f"{cause}. Choose another."
 
 
 def _is_running(slot: Slot) -> bool:

@@ -9,18 +9,15 @@ from dataclasses import asdict
 from functools import partial
 from weakref import WeakSet
 
-from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
-from trtllmd.config.settings import GatewaySettings, NodeSettings, SlotSettings
+from trtllmd.config.settings import GatewaySettings, SlotSettings
 from trtllmd.front.endpoints import Address
 from trtllmd.front.gateway import HOLD, ROUTE
 from trtllmd.front.routes import Route, Server
 from trtllmd.gateway.table import TABLE, Table, Upstream
-from trtllmd.groups.base import Backend
 from trtllmd.node.fronts.gateway_processes import GatewayProcesses
 from trtllmd.node.fronts.routes import server_name
-from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.model_names import claimed_names, served_names
 from trtllmd.slot.health.checker import HealthChecker
@@ -43,16 +40,14 @@ class Gateway:
     def __init__(
         self,
         processes: GatewayProcesses,
-        plan: PlanInForce,
         slots: Slots,
-        backend: Backend,
         config: LiveConfig,
         paths: Paths,
         store: Store,
         warnings: Warnings,
         tasks: Tasks,
     ) -> None:
-        self.processes, self._plan, self._slots, self._backend = processes, plan, slots, backend
+        self.processes, self._slots = processes, slots
         self._config, self._paths, self._store = config, paths, store
         self._warnings, self._tasks = warnings, tasks
         self.models: dict[str, str] = {}  # This gives the route of each name that is offered.
@@ -73,20 +68,6 @@ class Gateway:
     def begin(self, on_change: Callable[[], None], *, has_proxy: bool) -> None:
         self._on_change = on_change
         self.processes.begin(on_change, adopts=has_proxy or self.settings is not None)
-
-    def check(self, node: NodeSettings) -> None:
-        """Refuses a new address that can't be had, or that a server would have to restart for."""
-        new, old = node.gateway, self.settings
-        if new and (old is None or (new.address, new.port) != (old.address, old.port)):
-            is_ours = new.port in self._plan.route_names or (old and old.port == new.port)
-            cause = self._backend.port_obstacle(new.address, 0 if is_ours else new.port)
-            for launch in self._slots.launches():
-                if new.port in launch.assignment.all_ports():
-                    cause = (
-                        f"port {new.port} is in use by {launch.name}, which would have to restart"
-                    )
-            if cause:
-                raise ConfigError([Problem(f"{cause}. Choose another.", key="gateway.port")])
 
     async def follow(
         self, routes: Mapping[str, Route], owners: Mapping[str, SlotSettings]

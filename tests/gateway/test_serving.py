@@ -101,6 +101,7 @@ def test_it_routes_by_the_model_and_changes_nothing_else(node, gateway):
 def test_keys_are_checked_first_never_passed_on_and_counted(node, gateway):
     gateway.set_keys(alice="sk-alice-0123", bob="sk-bob-01234")
     gateway.start({"a": upstream.slot(key="sk-server-012", on_demand=True), "b": upstream.slot()})
+    node.reload(node.slots | {"a": node.slots["a"] | {"aliases": ["gpt"]}})
     headers = {"Content-Length": "99999999", "Authorization": "Bearer sk-server-012"}
     assert gateway.ask("POST", CHAT, b'{"model": "a"', headers).status == 401
     assert gateway.ask("GET", "/v1/models").json["error"]["code"] == "invalid_api_key"
@@ -109,7 +110,7 @@ def test_keys_are_checked_first_never_passed_on_and_counted(node, gateway):
     gateway.key = "sk-alice-0123"
     assert gateway.chat("a")["headers"]["authorization"] == "Bearer sk-server-012"
     (gate := node.gate()).open()
-    assert gateway.stream("a", gate).read().endswith(DONE)
+    assert gateway.stream("gpt", gate).read().endswith(DONE)
     gateway.key = None
     told = gateway.ask("POST", CHAT, {"model": "b"}, {"x-api-key": "sk-bob-01234"})
     assert told.status == 200 and "sk-" not in told.text
@@ -118,7 +119,7 @@ def test_keys_are_checked_first_never_passed_on_and_counted(node, gateway):
     logged = gateway.logged(4)
     assert [tuple(map(line.get, fields)) for line in logged] == [
         (None, None, None, 401, "refused", None, None),
-        *[("alice", "a", "a", 200, "answered", 7, 3)] * 2,
+        *[("alice", name, "a", 200, "answered", 7, 3) for name in ("a", "gpt")],
         ("bob", "b", "b", 200, "answered", 7, 3),
     ]
     assert logged[1]["wait"] > 0 and logged[1]["client"] == "127.0.0.1"
@@ -371,6 +372,23 @@ def test_no_request_fails_when_the_sockets_are_removed(node, gateway, remove):
     assert stream.read().endswith(DONE)
     until(lambda: not alive(first), "the end of the first process")
     until(lambda: "late" in [line["slot"] for line in gateway.logged(1)], "its line in the log")
+
+
+def test_its_own_log_and_haproxys_are_read_as_a_slots_is(node, gateway):
+    def logs(name, *flags):
+        shown = node.ctl("logs", name, *flags)
+        assert shown.returncode == 0, shown.stderr
+        return shown.stdout
+
+    gateway.start({"a": upstream.slot()})
+    with open(f"/proc/{gateway.pid}/fd/2", "w") as its_output:
+        print("the first process", file=its_output)
+    until(lambda: logs("_gateway") == "the first process\n", "its line")
+    gateway.chat("a")
+    until(lambda: CHAT in logs("_front"), "the request's line")
+    os.kill(first := gateway.pid, signal.SIGKILL)
+    until(lambda: gateway.pid != first, "the next process")
+    assert (logs("_gateway"), logs("_gateway", "--previous")) == ("", "the first process\n")
 
 
 def test_turning_it_on_or_off_restarts_no_server(node, gateway):

@@ -165,14 +165,14 @@ class NodeMetrics(Collector):
         yield from _ended_requests({name: tallies[route] for route, name in groups.items()})
 
     def _usage(self) -> Iterator[Metric]:
-        usage, redact = self._node.requests.usage, self._node.secrets.redact
+        usage = self._node.requests.usage
         for total in ("requests", "input_tokens", "output_tokens") if usage else ():
             meaning = f"The {total.replace('_', ' ')} that have passed the gateway."
             family = CounterMetricFamily(
                 f"trtllmd_gateway_{total}", meaning, labels=["key", "model"]
             )
             for (key, model), counts in usage.items():
-                family.add_metric([key, redact(model)], counts[total])
+                family.add_metric([key, model], counts[total])
             yield family
 
     def _sleepers(self, slots: list[SlotJson]) -> Iterator[Metric]:

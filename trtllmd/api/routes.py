@@ -17,8 +17,10 @@ from trtllmd.api.limits import Quota
 from trtllmd.api.views import Views
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.tasks import first
+from trtllmd.front import gateway
 from trtllmd.node.commands import Verb
 from trtllmd.node.errors import NotFound, Refused
+from trtllmd.node.fronts.process import LOG_NAME
 from trtllmd.node.node import Node
 from trtllmd.slot.machine import Phase
 from trtllmd.slot.slot import Slot
@@ -26,6 +28,7 @@ from trtllmd.slot.stand_in import can_serve
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _MAX_LOGS = 64
+_OWN_LOGS = LOG_NAME, gateway.ROUTE
 _STORE_TIMEOUT = 0.5
 
 
@@ -149,10 +152,11 @@ class Routes:
 
     async def _logs(self, request: web.Request) -> web.StreamResponse:
         name = request.match_info["slot"]
-        slots, query = self._node.slots.find([name]), asks.log_query(request)
+        slots = [] if name in _OWN_LOGS else self._node.slots.find([name])
+        query, logs = asks.log_query(request), self._node.paths.logs
         if len(slots) > _MAX_LOGS:
             raise BadRequest(f"{name} has over {_MAX_LOGS} slots; name one of them.")
-        sources = []
+        sources = [] if slots else [streams.LogSource(None, logs(name), query, self._turns, 0)]
         for slot in slots:
             ranks, is_present = slot.spec.ranks, not query.previous and query.launch is None
             if query.rank and query.rank >= ranks and is_present:
@@ -160,13 +164,12 @@ class Routes:
                 raise BadRequest(f"{slot.name} has no rank {query.rank}; its last is {last}.")
             # Without mpirun nothing is tagged, and all is rank 0's.
             own = replace(query, rank=None) if query.rank == 0 and not ranks else query
-            folder = self._node.paths.logs(slot.name)
             withheld = self._node.given_secrets.last_withheld(slot.name)
-            sources.append(streams.LogSource(slot, folder, own, self._turns, withheld))
+            sources.append(streams.LogSource(slot, logs(slot.name), own, self._turns, withheld))
         lines = streams.log_lines(
             sources,
             self._node.secrets.redact,
-            asks.cursors(request, slots[0].name),
+            asks.cursors(request, sources[0].slot),
             follow=query.follow,
             timed=asks.flag(request, "timestamps"),
             named=len(slots) > 1,

@@ -19,6 +19,7 @@ from trtllmd.logs.withheld import Withheld
 from trtllmd.node.errors import Refused
 from trtllmd.node.request_log import RequestLog
 from trtllmd.slot.copy import Role
+from trtllmd.slot.launcher import last_logged
 from trtllmd.slot.slot import Slot
 from trtllmd.state.eventlog import EventLog
 
@@ -48,33 +49,35 @@ class _Source:
 
 
 class LogSource(_Source):
-    """One slot's log, for one client."""
+    """One log, for one client. That of HAProxy or the gateway has no slot."""
 
     def __init__(
         self,
-        slot: Slot,
+        slot: Slot | None,
         folder: FolderCalls,
         query: LogQuery,
         turns: asyncio.Semaphore,
         last_withheld: int,
     ) -> None:
         super().__init__(folder, turns)
-        self.slot, self._slot, self._query = slot.name, slot, query
+        self.slot, self._slot, self._query = os.path.basename(folder.path), slot, query
         self._withheld = Withheld(folder.path, last_withheld)
         self.unsent: deque[LogLine] = deque()
         self._left_at: dict[int, Position] = {}  # where it stopped in each launch that it left
 
     async def open(self, cursor: Position | None) -> None:
-        path, query, failure = self._folder.path, self._query, self._slot.last_failure
+        path, query, slot = self._folder.path, self._query, self._slot
+        latest = slot.shown_launch if slot else await last_logged(self._folder, path)
+        failure = slot.last_failure if slot else None
         # The standby that has taken over may be older than the launch that it replaced.
         is_replaced = failure and failure.phase == "serving" and self._takes_turns
-        if query.previous and failure and is_replaced and failure.launch > self._slot.shown_launch:
+        if query.previous and failure and is_replaced and failure.launch > latest:
             query = replace(query, previous=False, launch=failure.launch)
         if cursor:
             self.follower = Follower.at(path, cursor, query.rank)
             return
         try:
-            opening = partial(Follower.of, path, self._slot.shown_launch, query)
+            opening = partial(Follower.of, path, latest, query)
             self.follower = await self._search(opening)
         except NoSuchLog:
             which = "an earlier launch" if query.previous else f"launch {query.launch}"
@@ -82,23 +85,24 @@ class LogSource(_Source):
 
     async def fill(self) -> bool:
         """Reads until there is an unsent line. Returns False if there is none for now."""
+        slot = self._slot
         while not self.unsent:
             here = [self.follower.position.launch] if self._takes_turns else []
-            reading = partial(self.follower.read, [*here, *self._slot.running_launches])
+            reading = partial(self.follower.read, [*here, *slot.running_launches] if slot else [])
             if (lines := await self._call(reading)) is not None:
                 self.unsent += self._withheld.without(lines)
-            elif not (here and self._query.follow and await self._turn_to_server()):
+            elif not (slot and here and self._query.follow and await self._turn_to_server(slot)):
                 return False
         return True
 
     @property
     def _takes_turns(self) -> bool:
         """Says whether the slot's launches may serve in another order than they began in."""
-        return self._slot.blueprint.settings.standby
+        return bool(self._slot and self._slot.blueprint.settings.standby)
 
-    async def _turn_to_server(self) -> bool:
+    async def _turn_to_server(self, slot: Slot) -> bool:
         """Goes on with the launch that serves. Returns False if there is no reason to."""
-        slot, path, here = self._slot, self._folder.path, self.follower.position
+        path, here = self._folder.path, self.follower.position
         awake = (c.launch for c in slot.copies if c.launch and c.role is not Role.STANDBY)
         if slot.launch is None or any(one.record.number == here.launch for one in awake):
             return False

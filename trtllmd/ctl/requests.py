@@ -63,7 +63,7 @@ def _sum(client: Client, args: Namespace) -> int:
     for batch in client.batches(path, follow=False):
         for request in (request for request in batch if request.get("model")):
             counts = {name: request.get(name, 1) or 0 for name in _SUMMED}
-            sums[request["key"], request["model"]].update(counts)
+            sums[request["key"], request["group"]].update(counts)
     rows = [(*who, *(sums[who][name] for name in _SUMMED)) for who in sorted(sums, key=str)]
     if args.json:
         show(json.dumps(dict(zip(("key", "model", *_SUMMED), row, strict=True))) for row in rows)

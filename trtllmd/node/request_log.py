@@ -55,7 +55,7 @@ class RequestLog:
         self.folder = paths.logs(LOG_NAME)
         self._slots, self._fronts, self._redact, self._tasks = slots, fronts, redact, tasks
         self.tallies: dict[str, Tally] = defaultdict(Tally)  # These begin with this daemon.
-        self.usage: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by key and model
+        self.usage: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)  # by key and set
         self._to_count = Wanted(since=time.time())
         self._counted: Position | None = None
         self._counting: asyncio.Task[None] | None = None
@@ -117,10 +117,12 @@ class RequestLog:
             )
             while True:
                 found, self._counted = await self.folder.call(partial(read_on, path, start, wanted))
+                groups = self.groups()
                 for request, _ in found:
                     self.tallies[request.route].add(request)
                     if request.model:
-                        self.usage[request.key or "", request.model].update(
+                        group = groups.get(request.route, request.route)
+                        self.usage[request.key or "", group].update(
                             requests=1,
                             input_tokens=request.input_tokens or 0,
                             output_tokens=request.output_tokens or 0,

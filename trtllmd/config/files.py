@@ -3,12 +3,18 @@
 import io
 import os
 import stat
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TypeVar
 
 from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.folder_calls import TIMEOUT, Call, Hung
 from trtllmd.common.text import printable
 from trtllmd.common.units import format_size
 from trtllmd.config.limits import MAX_BYTES
 
+T = TypeVar("T")
+_SHORT_TIMEOUT = 0.25
 _ADVICE = {
     FileNotFoundError: " Check the path, or create the file.",
     PermissionError: " Let this user read it, and enter the folders above it.",
@@ -35,6 +41,25 @@ def read_text(path: str, *, pipes: bool = False) -> str:
     except ValueError:
         raise refusal(path, "is not a possible file name.") from None
     return decode(data, path)
+
+
+def reader(read: Callable[[str], T]) -> Callable[[str], T | ConfigError | Hung]:
+    """Returns a function that reads each file once, and returns its content or the error.
+
+    One dead mount may hold the files of many slots, and costs one long wait.
+    """
+    timeout = TIMEOUT
+
+    @cache
+    def attempt(path: str) -> T | ConfigError | Hung:
+        nonlocal timeout
+        try:
+            return Call(path, partial(read, path)).result(timeout)
+        except (ConfigError, Hung) as error:
+            timeout = _SHORT_TIMEOUT if isinstance(error, Hung) else timeout
+            return error
+
+    return attempt
 
 
 def decode(data: bytes, path: str) -> str:

@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from trtllmd.common.errors import ConfigError, Problem, Severity
-from trtllmd.common.folder_calls import TIMEOUT, Call, Hung
+from trtllmd.common.folder_calls import Hung
 from trtllmd.common.record import changed
+from trtllmd.config import files
 from trtllmd.config.document import Document
 from trtllmd.config.env_file import read_env_file
 from trtllmd.config.limits import MAX_NAME, MAX_SLOTS
@@ -18,7 +18,6 @@ from trtllmd.config.tables import REFUSED, TableReader, Values, is_sound, merge
 SLOT_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _KEY_FLAG = re.compile(r"--api[-_]key([-_]file)?(=|$)")
 _KEY_VARIABLES = {"vllm": "VLLM_API_KEY", "llama-cpp": "LLAMA_API_KEY"}
-_SHORT_TIMEOUT = 0.25
 REQUIRED = {
     "triton": "model_repository",
     "command": "command",
@@ -68,7 +67,7 @@ class SlotReader:
     def __post_init__(self) -> None:
         reader = TableReader(self.main, self.problems)
         self._defaults = reader.read(("defaults",), self.main.data.get("defaults", {}), SLOT_KEYS)
-        self._env_files: dict[str, dict[str, str] | ConfigError | Hung] = {}
+        self._read_env_file = files.reader(read_env_file)
         self._count = 0
 
     def add(self, document: Document, name: str, table: object) -> None:
@@ -156,15 +155,7 @@ class SlotReader:
         path = values.get("env_file")
         if not isinstance(path, str) or not self.read_env_files:
             return {}
-        if path not in self._env_files:
-            # One dead mount may hold the files of many slots, and costs one long wait.
-            has_hung = any(isinstance(one, Hung) for one in self._env_files.values())
-            reading = Call(path, partial(read_env_file, path))
-            try:
-                self._env_files[path] = reading.result(_SHORT_TIMEOUT if has_hung else TIMEOUT)
-            except (ConfigError, Hung) as error:
-                self._env_files[path] = error
-        if isinstance(found := self._env_files[path], ConfigError):
+        if isinstance(found := self._read_env_file(path), ConfigError):
             return {("env_file",): str(found)}
         if isinstance(found, Hung):
             values["env_file_is_unread"] = True

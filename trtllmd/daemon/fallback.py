@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise
 
 from trtllmd.common.errors import ConfigError
@@ -17,7 +17,7 @@ from trtllmd.common.folders import default_folder
 from trtllmd.common.record import changed
 from trtllmd.common.redact import secrets_in
 from trtllmd.config.env_file import read_env_file
-from trtllmd.config.files import read_text
+from trtllmd.config.files import read_text, reader
 from trtllmd.config.gateway import with_todays_files
 from trtllmd.config.kinds import as_path
 from trtllmd.config.load import Config, config_of
@@ -63,16 +63,18 @@ def is_edited(stored: Fallback, slot: SlotSettings, salt: str) -> bool:
 
 def restore(stored: Fallback, state: NodeState) -> tuple[Config, list[str]]:
     """Returns the stored settings with today's secrets, and notes on what had to be left out."""
-    read = cache(_variables_in)
-    variables = {name: read(slot.env_file) for name, slot in stored.slots.items()}
-    words = [w for path in {stored.config_path, *state.origins.values()} for w in _words_in(path)]
-    words += [value for one in (os.environ, *variables.values()) for value in (one or {}).values()]
+    read = reader(read_env_file)
+    found = {name: read(one.env_file) if one.env_file else {} for name, one in stored.slots.items()}
+    # A slot whose file can't be read waits for it.
+    variables = {name: values for name, values in found.items() if isinstance(values, dict)}
+    words = [*_words_in(*{stored.config_path, *state.origins.values()})]
+    words += [value for one in (os.environ, *variables.values()) for value in one.values()]
     secrets = _by_digest(_possible_secrets(set(words)), state.salt)
     slots = {
         name: changed(
             unsealed(slot, secrets),
-            env_file_values=variables[name] or {},
-            env_file_is_unread=variables[name] is None,
+            env_file_values=variables.get(name, {}),
+            env_file_is_unread=name not in variables,
         )
         for name, slot in stored.slots.items()
     }
@@ -96,16 +98,7 @@ def _by_digest(secrets: Iterable[str], salt: str) -> dict[str, str]:
     return {short_digest(secret, salt): secret for secret in set(secrets)}
 
 
-def _words_in(path: str) -> list[str]:
-    try:
-        return [*words_of(Call(path, partial(read_text, path)).result())]
-    except (ConfigError, Hung):
-        return []
-
-
-def _variables_in(env_file: str | None) -> dict[str, str] | None:
-    """Returns None if the file can't be read. Its slots then wait for it."""
-    try:
-        return Call(env_file, partial(read_env_file, env_file)).result() if env_file else {}
-    except (ConfigError, Hung):
-        return None
+def _words_in(*paths: str) -> Iterator[str]:
+    for text in map(reader(read_text), paths):
+        if isinstance(text, str):
+            yield from words_of(text)

@@ -35,6 +35,10 @@ class Config:
         """Returns the file that defines each slot."""
         return {name: self._origins[name].document.path for name in self.slots}
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._gaps)
+
     def missing(self, slots: Iterable[str], origins: Mapping[str, str]) -> dict[str, str]:
         """Returns the earlier `slots` that may be absent only for a failed copy, mount or edit.
 

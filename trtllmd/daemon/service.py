@@ -24,7 +24,7 @@ from trtllmd.common.terminal import show_errors
 from trtllmd.common.text import printable
 from trtllmd.common.threads import keep_spare_threads
 from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
-from trtllmd.daemon import startup
+from trtllmd.daemon import fallback, startup
 from trtllmd.daemon.control_socket import ControlSocket
 from trtllmd.daemon.folders import Folders, Occupied
 from trtllmd.daemon.lifeline import Lifeline
@@ -87,7 +87,7 @@ class Daemon:
         self._control = ControlSocket(self._routes, settings.runtime_dir, node.warnings)
         is_first = self._keeper_state.runtime_dir is None
         try:
-            self._open_extras(settings, must=is_first and not start.has_fallback)
+            self._open_extras(settings, must=is_first)
             if settings.runtime_dir not in start.found.hung:
                 await self._control.open(must=is_first)
             self._begin(start)
@@ -135,12 +135,15 @@ class Daemon:
             node.tasks.spawn(self._control.open)
 
     def _open_extras(self, settings: NodeSettings, *, must: bool) -> None:
-        """Loads the signatures and opens the metrics port. Without `must`, a failure only warns."""
+        """Loads the signatures and opens the metrics port.
+
+        A failure only warns, unless it `must` succeed and no earlier settings would have run.
+        """
         for opening in (self._load_signatures, self._metrics.follow):
             try:
                 opening(settings)
             except ConfigError as error:
-                if must:
+                if must and not fallback.find(self._keeper_state.config, settings.state_dir):
                     raise
                 self._node.reloader.note_refusal(str(error))
 

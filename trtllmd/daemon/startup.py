@@ -41,7 +41,6 @@ class Start:
     absent: dict[str, Problem] = field(default_factory=dict)  # by slot, what it will wait for
     # If this has any problems, they are those of the file, and `config` is the fallback.
     refusal: tuple[Problem, ...] = ()
-    has_fallback: bool = False
 
     @property
     def from_file(self) -> Config | None:
@@ -80,8 +79,8 @@ def choose(config_path: str, resume_in: str | None) -> Start:
 def _unless_it_costs_servers(start: Start, config: Config) -> Start:
     """Falls back if an edit or an emptied file keeps down a slot that can start as it last ran."""
     found, state_dir = start.found, config.node.state_dir
-    stored = None if state_dir in found.hung else fallback.find(config.path, state_dir)
-    if stored is None:
+    may_cost = (config.has_gaps or start.absent) and state_dir not in found.hung
+    if not (may_cost and (stored := fallback.find(config.path, state_dir))):
         return start
     lost = {
         name: Problem("is empty or not there, as after a failed copy.", printable(gap))
@@ -97,7 +96,7 @@ def _unless_it_costs_servers(start: Start, config: Config) -> Start:
         back = _from_fallback(stored, found, refusal, start.in_force.inventory)
         if lost.keys() & back.in_force.blueprints.keys() - back.absent.keys():
             return back
-    return replace(start, has_fallback=True)
+    return start
 
 
 def _from_fallback(
@@ -190,7 +189,6 @@ def _from_disk(
             if problem.refuses and problem.slot in config.slots
         },
         refusal=refusal,
-        has_fallback=bool(refusal),
     )
 
 

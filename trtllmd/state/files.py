@@ -53,6 +53,9 @@ def load(path: Path, kind: type[S], warn: Callable[[str], None] | None = None) -
 def save(path: Path, record: Stored, *, durable: bool = False, mode: int = 0o640) -> None:
     # This goes through `json`, which can write paths and variables that are not valid UTF-8.
     text = json.dumps(record.model_dump() | {"format": FORMAT})
+    with suppress(OSError):
+        if durable and path.read_bytes() == text.encode():  # A read costs less than two syncs.
+            return
     write_atomic(path, text, durable=durable, mode=mode)
 
 

@@ -12,7 +12,11 @@ from tests.gateway import upstream
 from tests.gateway.conftest import CHAT, Gateway
 from tests.support import server
 from tests.support.programs import program
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, until
+from trtllmd.common import folder_calls
+from trtllmd.daemon import fallback, startup
+from trtllmd.state import files
+from trtllmd.state.records import Fallback, NodeState
 
 KEY, TOKEN, PASSWORD = "sk-the-first-key", "hf_in_an_env_file", 'a "quoted", pass\\word'
 REFUSED = "the config on disk was refused"
@@ -78,6 +82,48 @@ def test_a_typo_that_reload_refused_costs_no_server_at_the_next_boot(node, typo)
     assert node.status()["daemon"]["warnings"] == []
 
 
+def respawn(node):
+    """Kills the daemon once it has stored its plan. Returns the next one's warnings."""
+    until((node.runtime_dir / "launches/in-force.json").exists, "the plan")
+    os.kill(daemon := node.daemon_pid, signal.SIGKILL)
+    return " ".join(node.wait_daemon(other_than_pid=daemon)["daemon"]["warnings"])
+
+
+def test_the_warning_outlasts_a_daemon(node):
+    node.run({"a": server.slot()})
+    edit(node.config, "runtime =", "runtme =")
+    assert REFUSED in (warning := boot(node)) and respawn(node) == warning
+    assert "trtllmd_config_refused 1.0" in node.api("GET", "/metrics").text
+
+
+def test_a_good_start_neither_reads_nor_rewrites_the_settings(node, monkeypatch):
+    node.run({"a": server.slot(env={"API_KEY": KEY})})
+    node.stop()
+    os.link(stored := node.state_dir / "fallback.json", first := node.folder / "first")
+    boot(node)
+    node.stop()
+    assert stored.samefile(first)
+    monkeypatch.setattr(fallback, "find", lambda *_: pytest.fail("it was read"))
+    assert [*startup.choose(str(node.config), None).in_force.blueprints] == ["a"]
+
+
+def test_a_dead_mount_with_many_files_costs_no_long_wait_for_each(node, monkeypatch):
+    def hang(call, timeout=folder_calls.TIMEOUT):
+        waits.append(timeout)
+        raise folder_calls.Hung("/mount")
+
+    for name in "abcd":
+        (node.folder / name).write_text("NAME=value\n")
+    node.run({name: server.slot(env_file=name) for name in "abcd"})
+    node.stop()
+    stored, waits = files.load(node.state_dir / "fallback.json", Fallback), []
+    state = NodeState(salt="", origins={name: f"/mount/{name}.toml" for name in "abcd"})
+    monkeypatch.setattr(folder_calls.Call, "result", hang)
+    config, _ = fallback.restore(stored, state)
+    assert [slot.env_file_is_unread for slot in config.slots.values()] == [True] * 4
+    assert (len(waits), waits.count(folder_calls.TIMEOUT)) == (9, 2)  # one for each kind of file
+
+
 def test_a_key_that_was_taken_out_stays_out_and_only_its_slot_waits(node):
     node.run({"a": server.slot(env={"API_KEY": KEY}), "b": server.slot()})
     good = node.config.read_text()
@@ -139,6 +185,10 @@ def test_an_emptied_include_costs_none_of_its_slots(node):
     included.write_text("")
     assert "a.toml: is empty" in boot(node)
     assert {*node.wait_ready()} == {"a", "b"}
+    node.stop()
+    (node.state_dir / "fallback.json").unlink()
+    assert "and so are its slots" in (warning := boot(node)) and respawn(node) == warning
+    assert "trtllmd_config_refused 0.0" in node.api("GET", "/metrics").text
 
 
 def test_a_late_mount_does_not_keep_out_an_edit(node):

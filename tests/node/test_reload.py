@@ -43,9 +43,15 @@ def test_a_refused_config_changes_nothing_and_is_warned_of_until_a_good_one(sim)
     with pytest.raises(ConfigError):
         sim.reload({"a": slot("--v=2"), "b": slot(gpus=8)})
     assert (sim.states(), sim.group("a").signals) == ({"a": "ready"}, [])
-    assert sim.node.reloader.was_refused and "was refused" in sim.node.status.warnings()[0]
+    for _ in range(2):
+        assert sim.node.reloader.was_refused and "was refused" in sim.node.status.warnings()[0]
+        sim.sleep(1)
+        sim.respawn()
     sim.reload({"a": slot()})
-    assert (sim.node.reloader.was_refused, sim.node.status.warnings()) == (False, [])
+    for _ in range(2):
+        assert (sim.node.reloader.was_refused, sim.node.status.warnings()) == (False, [])
+        sim.sleep(1)
+        sim.respawn()
 
 
 def test_two_slots_can_swap_their_gpus(sim):

@@ -163,9 +163,6 @@ class Daemon:
             "daemon", f"trtllmd {__version__} {how} ({self._backend.containment}{virtual})"
         )
         node.begin(start.from_file)
-        if start.refusal:
-            why = "the config on disk was refused, so the slots run as they last did"
-            node.reloader.note_refusal(f"{why}: {start.refusal[0]}")
         for warning in start.found.warnings:
             node.warnings.add(warning)
         for key in FOLDER_KEYS:

@@ -28,6 +28,7 @@ from trtllmd.state.records import Fallback, InForce, LaunchRecord
 from trtllmd.state.recovered import Recovered, recover
 
 _NVML_TIMEOUT = 15.0
+_REFUSED = "the config on disk was refused, so the slots run as they last did"
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,8 @@ def _from_disk(
         node=node,
         inventory=inventory,
         blueprints=plan.blueprints,
+        warning=f"{_REFUSED}: {refusal[0]}" if refusal else "",
+        was_refused=bool(refusal),
     )
     in_force, notes = without_held_out(in_force, found)
     return Start(

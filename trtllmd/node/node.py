@@ -226,9 +226,9 @@ class Node:
             missing = self.plan.missing(config, remembered)
             self._node_file.set_origins(config.origins, missing)
             for gap in set(missing.values()):
-                self.warnings.add(
-                    f"{gap} is empty or not there, and so are its slots", RELOAD_TOPIC
-                )
+                self.plan.set_warning(f"{gap} is empty or not there, and so are its slots")
+        if self.plan.warning:
+            self.warnings.add(self.plan.warning, RELOAD_TOPIC)
         clear_leftovers(self._disk, self.plan, self._node_file.state, self.config.node, adopted)
         surveys = [*self._node_file.state.surveys.values(), *(b.survey for b in planned.values())]
         self._containers.begin(surveys)

@@ -38,6 +38,7 @@ class PlanInForce:
         self.blueprints = dict(stored.blueprints)
         self.drift = dict(stored.drift)  # why a slot's config on disk is not the one that runs
         self.route_names = stored.routes
+        self.warning, self.was_refused = stored.warning, stored.was_refused
         self.goals: dict[str, Goal] = {}
         self.set_of: dict[str, str] = {}  # by slot, the name of its goal
         self._listeners: list[Callable[[], None]] = []
@@ -130,6 +131,10 @@ class PlanInForce:
     def add_drift(self, reasons: Mapping[str, str]) -> None:
         self.drift |= reasons
 
+    def set_warning(self, warning: str, *, was_refused: bool = False) -> None:
+        """Notes what is wrong with the config on disk, which the next daemon will not read."""
+        self.warning, self.was_refused = warning, was_refused
+
     def clear_drift(self, slots: Collection[str]) -> None:
         self.drift = {name: why for name, why in self.drift.items() if name not in slots}
 
@@ -172,6 +177,8 @@ class PlanInForce:
             drift=self.drift,
             secrets=tuple(self._secrets.values),
             routes=self.route_names,
+            warning=self.warning,
+            was_refused=self.was_refused,
         )
         self._store.save(self._path, record)
         # Others may read the node's state, and the address of a model may hold a password.

@@ -270,3 +270,5 @@ class InForce(Stored):
     drift: dict[str, str] = {}
     secrets: tuple[str, ...] = ()  # These are all that this run has met, as its logs may hold them.
     routes: dict[int, str] = {}  # HAProxy's name for each front, by its port
+    warning: str = ""  # This says what was wrong with the config on disk, until a reload succeeds.
+    was_refused: bool = False

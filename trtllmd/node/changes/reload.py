@@ -49,7 +49,7 @@ class Reloader:
         self._drafts, self._goals, self._outcomes = drafts, goals, outcomes
         self._reconciler, self._events, self._warnings = reconciler, events, warnings
         self._tasks = tasks
-        self.was_refused = False  # It says whether the config on disk was refused when last read.
+        self.was_refused = plan.was_refused  # This is about the config on disk, when last read.
         self._listeners: list[Callable[[NodeSettings], None]] = []
         # Commands read the disk side by side. These keep a slow one from undoing a later one.
         self._clock, self._last_reload = itertools.count(1), 0
@@ -150,7 +150,10 @@ class Reloader:
             except Exception as error:
                 if isinstance(error, ConfigError) and author.how != "rollback":
                     why = "the config on disk was refused, and nothing changed"
-                    self.note_refusal(f"{why}: {error.problems[0]}")
+                    self._plan.set_warning(f"{why}: {error.problems[0]}", was_refused=True)
+                    self.note_refusal(self._plan.warning)
+                    if not self._slots.closing:  # A shutdown discards the stored plan.
+                        self._plan.commit()
                 elif isinstance(error, Refused):  # a SIGHUP has no caller to tell
                     self._events.add("daemon", f"{author.how}: {error}", warning=True)
                 if not answer.done():
@@ -201,6 +204,7 @@ class Reloader:
             self._config.replace(on_disk.config.node, on_disk.signatures)
             self._gpus.configure(on_disk.inventory)
         self.was_refused = False
+        self._plan.set_warning("")
         self._warnings.clear(RELOAD_TOPIC)
         self._plan.note_origins(on_disk.config)
         self._slots.arrange(on_disk.config.slots)

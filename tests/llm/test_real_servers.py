@@ -7,6 +7,7 @@ import re
 import signal
 import tarfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -46,6 +47,17 @@ def engine(slot):
     parts = sorted(name for name in named if name.startswith(("VLLM::", "sglang::scheduler")))
     assert len(parts) >= max(len(slot["gpus"]), 1), named
     return named[parts[-1]]
+
+
+def files_in_shm(processes=None):
+    """Returns the name and inode of each file, or of those that these processes map or name."""
+    files = {(entry.name, entry.inode()) for entry in os.scandir("/dev/shm")}
+    if processes is None:
+        return files
+    maps = "".join(Path(f"/proc/{one.pid}/maps").read_text() for one in processes)
+    mapped = set(map(int, re.findall(r"(\d+) +/dev/shm/", maps)))
+    named = {f"__KMP_REGISTERED_LIB_{one.pid}_{os.getuid()}" for one in processes}
+    return {(name, inode) for name, inode in files if inode in mapped or name in named}
 
 
 def during_a_stream(node, slot, *command, **request):
@@ -104,8 +116,10 @@ def test_a_saturated_server_is_left_alone_and_a_dead_or_frozen_engine_is_not(nod
     causes = []
     for number in (signal.SIGKILL, signal.SIGSTOP):
         processes, old = family(slot), slot["pid"]
+        files = files_in_shm(processes)
         os.kill(engine(slot), number)
         slot = serving(node, other_than_pid=old)
+        assert files & files_in_shm() == set()
         assert Stream(slot, 5).is_whole()
         assert [one for one in processes if one.is_running()] == []  # by now a pid may be reused
         causes.append(slot["last_failure"]["id"])

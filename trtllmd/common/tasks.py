@@ -60,6 +60,15 @@ async def within(wait: Awaitable[T], timeout: float) -> T:
     return task.result()
 
 
+async def readable(descriptor: int) -> None:
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
 class AwakeTimer:
     """A timer that counts in slices, so that a pause of the machine uses up only one slice."""
 

@@ -31,6 +31,7 @@ from trtllmd.daemon.lifeline import Lifeline
 from trtllmd.daemon.logsetup import configure_logging
 from trtllmd.daemon.loop import Loop
 from trtllmd.daemon.port_list import PortList
+from trtllmd.daemon.shm_watch import ShmWatch
 from trtllmd.daemon.upgrade import try_new_code
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.groups.container_backend import ContainerBackend
@@ -179,6 +180,7 @@ class Daemon:
         self._lifeline.listen(self._on_word, self._on_keeper_lost)
         node.tasks.spawn(lambda: self._lifeline.beat(keeper_state.hang_timeout))
         node.tasks.spawn(PortList(node).keep, repeatable=True)
+        node.tasks.spawn(ShmWatch(node.slots).run, repeatable=True)
         node.tasks.spawn(self._report_status, repeatable=True)
         if keeper_state.stopping:
             self._on_word("stop")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import TypeVar
 
-from trtllmd.common.tasks import first, in_thread, sleep_awake
+from trtllmd.common.tasks import first, in_thread, readable, sleep_awake
 from trtllmd.groups.base import GroupId, GroupStatus, Member, ProcessId, Snapshot
 from trtllmd.groups.shim_files import StatusReader
 from trtllmd.host import cgroup, procfs, sockets
@@ -144,17 +144,13 @@ class LocalGroup:
             while self.is_running(process):
                 await asyncio.sleep(0.1)
             return self.zombie_status(process)
-        loop = asyncio.get_running_loop()
-        readable = asyncio.Event()
-        loop.add_reader(pidfd, readable.set)
         try:
             if not self.is_running(process):  # then the pidfd may be of a later owner of the pid
                 return self.zombie_status(process)
-            await readable.wait()
+            await readable(pidfd)
             status = self.zombie_status(process)
             return collected_status(pidfd) if status is None else status
         finally:
-            loop.remove_reader(pidfd)
             os.close(pidfd)
 
     async def snapshot(self, ranks: Mapping[int, int]) -> Snapshot:

@@ -6,8 +6,9 @@ import struct
 from collections.abc import Callable
 from contextlib import suppress
 
-from trtllmd.common.files import remove_tree
+from trtllmd.common.files import is_our_folder, remove_tree
 from trtllmd.common.folders import SHM_DIR
+from trtllmd.host import shm_scratch
 
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # a Python built on an old glibc has no names for these
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -19,10 +20,12 @@ def sweep(
     """Removes a slot's files once its group is gone. Returns the mounts among them, which stay.
 
     Anyone can create any name in /dev/shm, so a file must be ours by owner as well as by name.
-    NCCL's `nccl-*` files show no slot, and stay.
     """
     assert shm_prefix, "an empty prefix would match every file"
     mounts, names = [], []
+    with suppress(OSError):
+        if is_our_folder(tmp_dir):
+            shm_scratch.remove_noted(tmp_dir)
     with suppress(OSError):
         names = os.listdir(SHM_DIR)
     # sem_open("/NAME") makes the file sem.NAME.

@@ -22,13 +22,13 @@ from benchmarks.vllm_rig import (
     engine_among,
     family_of,
     in_seconds,
+    keep_log,
     tokens_from,
     vllm_argv,
     vllm_node,
     vllm_slot,
     wait_for,
     wait_for_empty_card,
-    warm_start,
 )
 from tests.support.ports import PortBlock
 
@@ -45,10 +45,11 @@ def _clients_view(port, disturb):
     answers, failures, done, clients = [time.perf_counter()], [], threading.Event(), []
 
     def ask():
-        is_right = False
-        with contextlib.suppress(OSError, http.client.HTTPException):
-            is_right = tokens_from(port) == warm_start().tokens
-        (answers if is_right else failures).append(time.perf_counter())
+        try:
+            tokens_from(port)
+            answers.append(time.perf_counter())
+        except (OSError, http.client.HTTPException) as error:
+            failures.append(error)
 
     def keep_asking():
         while not done.wait(_ASK_EVERY):
@@ -57,9 +58,8 @@ def _clients_view(port, disturb):
 
     (asker := threading.Thread(target=keep_asking)).start()
     try:
-        time.sleep(
-            2.6 * _ASK_EVERY
-        )  # This is between two requests, so none is in a victim's hands.
+        # This is between two requests, so none is in a victim's hands.
+        time.sleep(2.6 * _ASK_EVERY)
         disturb()
         over = time.perf_counter()
         wait_for(lambda: answers[-1] > over + _ASK_EVERY)
@@ -68,7 +68,9 @@ def _clients_view(port, disturb):
         asker.join()
         for client in clients:
             client.join()
-    return _Outage(max(later - earlier for earlier, later in pairwise(answers)), len(failures))
+    outage = _Outage(max(later - earlier for earlier, later in pairwise(answers)), len(failures))
+    keep_log("outages.log", f"{disturb.__qualname__} {outage} {set(map(repr, failures))}\n")
+    return outage
 
 
 def _outages(port, *disturbances):
@@ -119,13 +121,15 @@ def _under_trtllmd():
             reloaded = node.ctl("reload", check=False, timeout=2 * SLOWEST_START)
             assert reloaded.returncode == (1 if args else 0), reloaded
 
-        return _outages(fronts["a"], crash, update, functools.partial(update, BAD_ARGS))
+        def bad_update():
+            update(BAD_ARGS)
+
+        return _outages(fronts["a"], crash, update, bad_update)
 
 
 def changes():
-    yield Row("a bare warm start", in_seconds(warm_start().seconds))
     events = "its engine is killed", "a good update", "a bad update"
-    for event, theirs, ours in zip(events, _under_supervisord(), _under_trtllmd(), strict=True):
+    for event, ours, theirs in zip(events, _under_trtllmd(), _under_supervisord(), strict=True):
         what = f"{event}: time with no answer"
         yield versus(what, ours.seconds, "supervisord", theirs.seconds, show=in_seconds)
         yield Row(

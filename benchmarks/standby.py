@@ -34,6 +34,7 @@ from tests.real_gpu.smi import first_card
 from tests.real_gpu.triton import triton_on
 from tests.support.ports import PortBlock
 from tests.support.programs import program
+from trtllmd.common.folders import SHM_DIR
 from trtllmd.common.units import format_size
 from trtllmd.demo.triton import INFER_PATH, request_body
 from trtllmd.demo.weights import SIZE, product
@@ -141,7 +142,8 @@ def vllm_crashes():
         wait_for(ask)
         for number in range(_CRASHES):
             _build(node)
-            uses.append((on_card(), _in_host(node), len(node.processes())))
+            counts = len(node.processes()), len(os.listdir(SHM_DIR))
+            uses.append((on_card(), _in_host(node), *counts))
             caches.append(cache_size(node.log("a")))
             family, heir = family_of(node, "a"), node.slot("a")["standby"]["launch"]
             victim = "API server" if number % 2 else "engine"
@@ -159,10 +161,12 @@ def vllm_crashes():
     loss = 1 - min(caches) / alone
     yield at_most(f"KV cache, less than the {alone:,} tokens alone", loss, 0.03, "{:.1%}".format)
     # The first takeover gives the sleeper the buffers that it keeps from then on.
-    card, host, processes = (last - first for first, last in zip(uses[1], uses[-1], strict=True))
+    growth = (last - first for first, last in zip(uses[1], uses[-1], strict=True))
+    card, host, processes, files = growth
     yield at_most(f"growth in {_CRASHES} crashes: on the card", max(card, 0), 2**27, format_size)
     yield at_most(f"in the host, of {format_size(uses[1][1])}", max(host, 0), 2**29, format_size)
     yield at_most("processes", processes, 0, str)
+    yield at_most(f"files in {SHM_DIR}", files, 0, str)
 
 
 def vllm_aside():

@@ -18,7 +18,7 @@ def test_a_slot_names_its_model_as_the_config_does(sim):
 def test_the_load_is_exported_only_while_a_server_reports_it(sim):
     def exported():
         async def render():
-            return NodeMetrics(sim.node, Views(sim.node, DaemonFacts(None, 0))).render().decode()
+            return NodeMetrics(sim.node, Views(sim.node, DaemonFacts(1, 0))).render().decode()
 
         return {
             (sample.name.removeprefix("trtllmd_slot_"), sample.labels["slot"]): sample.value

@@ -163,11 +163,9 @@ class Chaos:
         self.node.wait_daemon(other_than_pid=pid)
 
     def kill_supervisor(self):
-        pid = self.node.wait_daemon()["daemon"]["pid"]
-        self.node.stop(signal.SIGKILL)
-        os.kill(pid, signal.SIGKILL)
+        self.node.kill_both()
         self.node.spawn()
-        self.node.wait_daemon(other_than_pid=pid)
+        self.node.wait_daemon()
 
     def command(self):
         verb = self.random.choice(["start", "start", "stop", "restart"])

@@ -1,8 +1,5 @@
 """Restart by cause."""
 
-import os
-import signal
-
 from tests.support import server
 from tests.support.operator import let_probe, next_failure
 
@@ -71,9 +68,7 @@ def test_a_line_that_the_server_outlived_is_not_blamed(node):
 def test_an_old_line_is_not_blamed_for_a_death_that_no_daemon_saw(node):
     slot = node.run({"a": server.slot("--say=CUDA out of memory")})["a"]
     node.ask(slot, "/control/flood", lines=1000)
-    for pid in (node.keeper_pid, node.daemon_pid):
-        os.kill(pid, signal.SIGKILL)
-    node.keeper.wait()
+    node.kill_both()
     node.ask(slot, "/control/exit", code=3, line="goodbye")
     node.start()
     failure = next_failure(node, "a")

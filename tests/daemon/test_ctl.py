@@ -7,7 +7,7 @@ import subprocess
 
 from tests.support import nobody, server
 from tests.support.operator import watching
-from tests.support.waiting import alive, until
+from tests.support.waiting import alive
 
 
 def code(node, *args):
@@ -74,10 +74,7 @@ def test_an_unreachable_daemon_is_forbidden_stale_or_missing(node):
     node.socket.chmod(0o660 if nobody.prefix() else 0)
     assert "forbidden" in refusal(*nobody.prefix())
     node.socket.chmod(0o660)
-    pids = node.keeper_pid, node.daemon_pid
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    until(lambda: not any(map(alive, pids)), "the daemon's death")
+    node.kill_both()
     assert "stale" in refusal()
     node.start()
     node.stop()

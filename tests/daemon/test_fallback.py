@@ -211,10 +211,9 @@ def test_a_metrics_address_that_cannot_be_had_costs_no_server(node):
 
 
 def test_servers_that_outlived_the_service_are_adopted_in_spite_of_a_typo(node):
-    pid, daemon = node.run({"a": server.slot()})["a"]["pid"], node.daemon_pid
+    pid = node.run({"a": server.slot()})["a"]["pid"]
     assert node.ctl("reload").returncode == 0  # It answers only once all is stored.
-    node.stop(signal.SIGKILL)
-    os.kill(daemon, signal.SIGKILL)
+    node.kill_both()
     edit(node.config, "[node]", "[node")
     node.spawn()
     node.wait(lambda status: REFUSED in str(status["daemon"]["warnings"]), "the refusal")

@@ -7,6 +7,8 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 
 import psutil
@@ -23,13 +25,6 @@ def kill_daemon(node, number=signal.SIGKILL):
     pid = node.daemon_pid
     os.kill(pid, number)
     return node.wait_daemon(other_than_pid=pid)
-
-
-def kill_both(node):
-    pids = node.keeper_pid, node.daemon_pid
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    until(lambda: not any(map(alive, pids)), "their deaths")
 
 
 def pids(node):
@@ -53,7 +48,7 @@ def test_a_new_daemon_adopts_every_group_with_no_request_or_line_lost(node, numb
 
 def test_the_next_run_adopts_and_reports_the_true_exit_of_what_died_meanwhile(node):
     slots = node.run({"a": server.slot(), "b": server.slot("--shm={shm_prefix}x")})
-    kill_both(node)
+    node.kill_both()
     node.ask(slots["b"], "/control/exit", code=42)
     until(lambda: not alive(slots["b"]["shim_pid"]), "the shim's exit")
     node.start()
@@ -64,7 +59,7 @@ def test_the_next_run_adopts_and_reports_the_true_exit_of_what_died_meanwhile(no
 
 def test_the_next_run_applies_what_was_edited_meanwhile(node):
     old = node.run({name: server.slot() for name in "abc"})
-    kill_both(node)
+    node.kill_both()
     node.start({"a": server.slot(), "b": server.slot("--version=2")})
     node.wait_state("b", "ready", other_than_pid=old["b"]["pid"])
     node.wait(lambda status: len(status["slots"]) == 2, "the removal of c")
@@ -121,14 +116,50 @@ def test_a_crash_at_any_instant_of_a_launch_never_yields_two_groups(node):
     assert (overlaps(node.folder), node.slot("a")["last_failure"]) == ("", None)
 
 
-def test_a_daemon_that_has_lost_its_keeper_goes_on_and_says_so(node):
-    old, daemon = node.run({"a": server.slot()})["a"], node.daemon_pid
+def kill_keeper(node):
+    """Returns the status that the heir's daemon gives."""
+    old = node.status()["daemon"]
+    os.kill(old["keeper_pid"], signal.SIGKILL)
+    node.keeper.wait(PATIENCE)
+
+    def succeeded():
+        with suppress(OSError, HTTPException):
+            daemon = node.status()["daemon"]
+            return daemon["keeper_pid"] == old["pid"] and daemon
+
+    return until(succeeded, "a new keeper")
+
+
+def test_the_daemon_takes_the_place_of_a_killed_keeper(node):
+    a = node.run({"a": server.slot()})["a"]
+    with Load(lambda: node.ask(a, "/infer").json["answer"]):
+        kill_keeper(node)
+        daemon = kill_keeper(node)
+    assert (daemon["respawns"], pids(node)) == (2, {"a": ("ready", a["pid"])})
+    assert node.ctl("upgrade").returncode == 0
+    os.kill(daemon["keeper_pid"], signal.SIGTERM)
+    until(lambda: not node.processes(), "a clean stop")
+
+
+def test_no_second_run_takes_the_node_from_the_keepers_heir(node, installed):
+    heir, gate = node.daemon_pid, node.folder / "gate"
+    os.mkfifo(gate)
+    with (installed / "process" / "keeper.py").open("a") as code:
+        code.write(f"\nif os.getpid() == {heir}:\n    open({str(gate)!r}).read()\n")
     node.stop(signal.SIGKILL)
-    until(lambda: node.keeper_pid is None, "the loss to be noticed")
-    assert "the keeper is gone" in node.status()["daemon"]["warnings"][0]
-    assert node.ctl("upgrade").returncode == 1
-    assert pids(node) == {"a": ("ready", old["pid"])}
-    os.kill(daemon, signal.SIGTERM)
+    with gate.open("w"):  # The heir has ended its daemon, and not yet started another.
+        assert f"another trtllmd (pid {heir})" in node.trtllmd("run").stderr
+    os.kill(heir, signal.SIGTERM)
+    until(lambda: not node.processes(), "a clean stop")
+
+
+def test_a_stop_goes_on_when_the_keeper_is_killed(node):
+    a = node.run({"a": server.slot("--ignore-term", stop_timeout="60s")})["a"]
+    node.keeper.terminate()
+    node.wait(lambda status: status["daemon"]["stopping"], "the shutdown")
+    kill_keeper(node)
+    assert node.status()["daemon"]["stopping"] and alive(a["pid"])
+    os.kill(a["pid"], signal.SIGKILL)
     until(lambda: not node.processes(), "a clean stop")
 
 
@@ -239,6 +270,6 @@ def test_an_operators_stop_outlasts_a_shutdown_that_was_cut_short(node):
     node.api("POST", "/v1/stop", {"slots": ["a"], "wait": False})
     node.keeper.terminate()
     node.wait(lambda status: status["daemon"]["stopping"], "the shutdown")
-    kill_both(node)
+    node.kill_both()
     os.kill(a["pid"], signal.SIGKILL)
     assert not node.start()["slots"][0]["wanted"]

@@ -135,8 +135,8 @@ def test_a_process_that_cannot_be_killed_holds_the_slot_and_is_named(node, stran
 
 def test_a_reused_pid_is_never_signalled(node, stranger):
     old = node.run({"a": server.slot()})["a"]
-    for pid in (node.keeper_pid, node.daemon_pid, old["pid"]):
-        os.kill(pid, signal.SIGKILL)
+    node.kill_both()
+    os.kill(old["pid"], signal.SIGKILL)
     until(lambda: not node.processes(), "the shim's exit")
     heir = stranger(env={"TRTLLMD_SLOT": "a"}, start_new_session=True)
     record = json.loads(record_of(node).read_text())

@@ -15,8 +15,7 @@ from trtllmd.logs.writer import log_parts
 
 def test_logs_rotate_with_no_daemon_running(node):
     slot = node.run({"a": server.slot()}, node={"log_max_size": "100KiB", "log_keep": 2})["a"]
-    for pid in (node.keeper_pid, node.daemon_pid):
-        os.kill(pid, signal.SIGKILL)
+    node.kill_both()
     node.ask(slot, "/control/flood", lines=10_000)
     current = node.log_dir / "a" / "current.log"
     until(lambda: current.exists() and b"flood 000010000" in current.read_bytes(), "the last line")

@@ -20,9 +20,7 @@ SLEEP = {"runtime": "command", "command": ["sleep", "3600"], "gpus": 0}
 
 def test_a_daemon_with_few_descriptors_adopts_many_groups_and_kills_none(node):
     before = node.run({"s": {**SLEEP, "replicas": 30}}, node={"ports": "20000-20999"})
-    daemon = node.daemon_pid
-    node.stop(signal.SIGKILL)
-    os.kill(daemon, signal.SIGKILL)
+    node.kill_both()
     node.run(prefix=["prlimit", "--nofile=64:64"])
     os.kill(before["s-1"]["pid"], signal.SIGKILL)
     node.wait_state("s-1", "ready", other_than_pid=before["s-1"]["pid"])

@@ -18,9 +18,7 @@ def test_an_unprivileged_node_never_loses_its_server_or_leaks_a_part_of_it(node,
         os.kill(daemon, signal.SIGKILL)
         node.wait_daemon(daemon)
         assert node.ctl("upgrade").returncode == 0
-        for pid in (node.keeper_pid, node.daemon_pid):
-            os.kill(pid, signal.SIGKILL)
-        node.keeper.wait()
+        node.kill_both()
         adopted = node.run(unprivileged=True)["a"]
     kept = ("pid", "rank_pids", "mpi_namespace", "restarts")
     assert [adopted[key] for key in kept] == [slot[key] for key in kept]

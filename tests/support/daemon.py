@@ -25,7 +25,7 @@ from typing import NamedTuple
 from tests.support import nobody
 from tests.support.leaks import Marker
 from tests.support.ports import PortBlock
-from tests.support.waiting import PATIENCE, Gate, until
+from tests.support.waiting import PATIENCE, Gate, alive, until
 from trtllmd.common.folders import SHM_DIR, SOCKET_NAME
 from trtllmd.common.toml import config_text, toml_value
 
@@ -181,6 +181,16 @@ class Node:
         """Signal the keeper and return its exit code."""
         self.keeper.send_signal(number)
         return self.keeper.wait(PATIENCE)
+
+    def kill_both(self):
+        """Kill the keeper and the daemon, so that neither can replace the other."""
+        daemon = self.wait_daemon()["daemon"]
+        pids = daemon["pid"], daemon["keeper_pid"]
+        os.kill(daemon["keeper_pid"], signal.SIGSTOP)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+        self.keeper.wait(PATIENCE)
+        until(lambda: not any(map(alive, pids)), "their deaths")
 
     @property
     def keeper_pid(self):

@@ -198,7 +198,7 @@ class Simulation:
 
     def shown(self, name):
         """The slot's entry in `status`."""
-        return Views(self.node, DaemonFacts(None, 0)).slot(self.node.slots[name])
+        return Views(self.node, DaemonFacts(1, 0)).slot(self.node.slots[name])
 
     def state(self, name):
         return self.node.slots[name].phase.state

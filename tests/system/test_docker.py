@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.waiting import until
 from tests.system.test_role import Fleet
+from tests.system.test_unit import kill_both, kill_keeper
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
 
@@ -43,10 +44,11 @@ def test_a_container_is_served_adopted_and_never_left_behind(box):
     assert box.run("ps", "-o", "user=", "-p", pids[1]) == "trtllmd"
     box.run("systemctl", "restart", "docker")
     box.run("trtllmctl", "upgrade")
+    kill_keeper(box)
     assert box.serving("t") == pids
 
     first = containers(box)
-    box.run("systemctl", "kill", "--kill-whom=main", "--signal=KILL", "trtllmd")
+    kill_both(box)
     until(lambda: not box.exists(f"/proc/{pids[0]}"), "the end of the server")
     box.status()
     assert box.serving("t") != pids and not set(first) & set(containers(box))

@@ -210,10 +210,52 @@ def test_a_reload_waits_for_a_long_load_and_a_start_does_not(service):
     assert service.slot("slow")["state"] == "starting"
 
 
-def test_a_killed_keeper_ends_the_unit_which_comes_back_with_no_leftovers(service):
+def kill_both(host):
+    daemon = host.status()["daemon"]
+    host.run("kill", "-STOP", daemon["keeper_pid"])
+    host.run("kill", "-9", daemon["pid"], daemon["keeper_pid"])
+
+
+def kill_keeper(host):
+    heir = host.status()["daemon"]["pid"]
+    until(lambda: host.run("cat", "/run/trtllmd/heir.pid") == str(heir), "the heir's naming")
+    host.run("systemctl", "kill", "--kill-whom=main", "--signal=KILL", "trtllmd")
+    daemon = host.status(other_than_pid=heir)["daemon"]
+    assert daemon["keeper_pid"] == int(host.unit("MainPID")) == heir
+    assert daemon["containment"] == "cgroup"
+
+
+def test_servers_outlive_a_killed_keeper_and_the_unit_works_as_before(impatient):
+    pids, run = impatient.serving("t"), impatient.unit("InvocationID")
+    kill_keeper(impatient)
+    impatient.run("systemctl", "reload", "trtllmd")
+    kill_keeper(impatient)
+    impatient.run("trtllmctl", "upgrade")
+    kill_keeper(impatient)
+    until(lambda: impatient.status()["daemon"]["uptime"] > 5, "the watchdog's time to pass")
+    assert (impatient.serving("t"), impatient.unit("InvocationID")) == (pids, run)
+    assert impatient.unit("SubState") == "running"
+
+    # systemd would not wait for a main process that is not its child.
+    impatient.run("sh", "-ec", "systemctl reload trtllmd; systemctl stop trtllmd")
+    said = impatient.journal().rpartition("trtllmd 0")[2]
+    assert '"event": "stopped"' in said and "not our child" not in said
+    assert (impatient.unit("Result"), impatient.processes()) == ("success", [])
+
+
+def test_the_keeper_stays_the_main_process_whatever_a_drop_in_runs(impatient):
+    impatient.write(DROP_IN, f"{IMPATIENT}ExecStartPost=/bin/true\nExecReload=/bin/sleep 0.5\n")
+    impatient.run("systemctl", "daemon-reload")
+    for verb in ("restart", "reload"):
+        impatient.run("systemctl", verb, "trtllmd")
+        keeper = impatient.status()["daemon"]["keeper_pid"]
+        until(lambda keeper=keeper: int(impatient.unit("MainPID")) == keeper, "the keeper's return")
+
+
+def test_with_keeper_and_daemon_killed_the_unit_comes_back_with_no_leftovers(service):
     old, shm = service.serving("t"), set(service.run("ls", "/dev/shm").split())
     run = service.unit("InvocationID")
-    service.run("kill", "-9", service.unit("MainPID"))
+    kill_both(service)
     until(lambda: service.unit("InvocationID") != run, "the unit's restart")
     service.status()
     assert not set(service.serving("t")) & set(old)

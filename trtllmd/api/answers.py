@@ -156,7 +156,7 @@ class SlotJson(TypedDict):
 class DaemonJson(TypedDict):
     pid: int
     version: str
-    keeper_pid: int | None
+    keeper_pid: int
     uptime: float
     respawns: int
     containment: str

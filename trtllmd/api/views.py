@@ -65,12 +65,9 @@ _EXPLAINED_EVENTS = 60
 
 @dataclass
 class DaemonFacts:
-    keeper_pid: int | None
+    keeper_pid: int
     respawns: int
     started: float = field(default_factory=time.monotonic)
-
-    def note_keeper_lost(self) -> None:
-        self.keeper_pid = None
 
 
 class Views:

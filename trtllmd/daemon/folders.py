@@ -65,6 +65,13 @@ class Folders:
                 else:
                     path.rmdir()
 
+    async def name_keeper(self, keeper: int) -> None:
+        """Names a new keeper in the locks, so that no `trtllmd run` gets in before its daemon."""
+        self._keeper = keeper
+        for folder, lock in list(self._locks.items()):
+            with suppress(OSError):
+                await FolderCalls(folder).call(partial(self._sign, lock))
+
     async def keep(self, key: str, warnings: Warnings, on_usable: Callable[[bool], object]) -> None:
         """Checks a folder every few seconds, and makes and locks it again if need be.
 
@@ -159,6 +166,9 @@ class Folders:
                 f"another trtllmd{who} is already running on {folder}. Use `trtllmctl` to talk "
                 "to it, or give this one its own runtime_dir, state_dir and log_dir."
             )
+        self._sign(lock)
+
+    def _sign(self, lock: int) -> None:
         with suppress(OSError):  # The disk may be full.
             if process := procfs.find(self._keeper):
                 claim = json.dumps([procfs.boot_id(), self._keeper, process.start])

@@ -13,12 +13,13 @@ class Lifeline:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._socket.setblocking(False)
+        self.cut = asyncio.Event()  # The keeper has died.
 
     def say(self, line: str) -> None:
         with suppress(OSError):  # The keeper may be gone or suspended.
             self._socket.send(line.encode(errors="replace"))
 
-    def listen(self, on_word: Callable[[str], None], on_lost: Callable[[], None]) -> None:
+    def listen(self, on_word: Callable[[str], None]) -> None:
         loop = asyncio.get_running_loop()
 
         def receive() -> None:
@@ -32,7 +33,7 @@ class Lifeline:
                 on_word(word)
             else:
                 loop.remove_reader(self._socket.fileno())
-                on_lost()
+                self.cut.set()
 
         loop.add_reader(self._socket.fileno(), receive)
 

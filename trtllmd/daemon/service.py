@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -37,7 +38,7 @@ from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.groups.container_backend import ContainerBackend
 from trtllmd.node.errors import Refused
 from trtllmd.node.node import Node
-from trtllmd.process.keeper import HANDLED, KeeperState
+from trtllmd.process.keeper import HANDLED, KeeperState, become_keeper
 from trtllmd.slot.health.http import Prober
 
 _OPEN_FILES = 65536
@@ -92,13 +93,17 @@ class Daemon:
             if settings.runtime_dir not in start.found.hung:
                 await self._control.open(must=is_first)
             self._begin(start)
-            broke = await first(self._until_done(), self._until_broken())
+            is_cut_short = await first(
+                self._until_done(), node.errors.needs_new_daemon.wait(), self._until_keeper_lost()
+            )
         finally:
             self._routes.release_answers()
             await self._control.close()
             await self._metrics.close()
             await node.close()
-        if broke:
+        if self._lifeline.cut.is_set() and (is_cut_short or self._upgrading):
+            await self._succeed_keeper()
+        if is_cut_short:
             return os.EX_SOFTWARE
         if self._upgrading:
             self._lifeline.say("upgrade")
@@ -115,11 +120,16 @@ class Daemon:
             self._node.events.add("daemon", "stopped")
             await self._control.remove()
 
-    async def _until_broken(self) -> None:
-        await self._node.errors.needs_new_daemon.wait()
-        if self._facts.keeper_pid is None and not self._node.slots.closing:
-            self._node.warnings.add("an internal error has stopped part of the supervision")
-            await self._leave.wait()  # half a daemon is better than none
+    async def _until_keeper_lost(self) -> None:
+        await self._lifeline.cut.wait()
+        self._node.events.add("daemon", "the keeper died; taking its place", warning=True)
+
+    async def _succeed_keeper(self) -> None:
+        """Makes this process the keeper, whose first daemon then adopts the servers."""
+        await self._folders.name_keeper(os.getpid())
+        os.environ.pop("WATCHDOG_PID", None)
+        state, stopping = self._keeper_state, self._node.slots.closing
+        become_keeper(replace(state, stopping=stopping, respawns=state.respawns + 1))
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "handle" in context or str(context["message"]).startswith("Exception in callback"):
@@ -154,7 +164,7 @@ class Daemon:
 
     def _begin(self, start: startup.Start) -> None:
         node, keeper_state = self._node, self._keeper_state
-        self._backend.claim_cgroup({os.getpid(), self._facts.keeper_pid or 0})
+        self._backend.claim_cgroup({os.getpid(), self._facts.keeper_pid})
         node.reloader.subscribe(self._metrics.follow)
         how = "started" if keeper_state.runtime_dir is None else "took over"
         keeper_state.note_folder(node.config.node.runtime_dir)
@@ -177,7 +187,7 @@ class Daemon:
         for signum in HANDLED:
             loop.add_signal_handler(signum, self._on_signal, signum)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
-        self._lifeline.listen(self._on_word, self._on_keeper_lost)
+        self._lifeline.listen(self._on_word)
         node.tasks.spawn(lambda: self._lifeline.beat(keeper_state.hang_timeout))
         node.tasks.spawn(PortList(node).keep, repeatable=True)
         node.tasks.spawn(ShmWatch(node.slots).run, repeatable=True)
@@ -204,13 +214,6 @@ class Daemon:
         self._node.stop(force=word == "force")
         self._leave.set()
 
-    def _on_keeper_lost(self) -> None:
-        self._facts.note_keeper_lost()
-        self._node.warnings.add(
-            "the keeper is gone, so nothing would respawn this daemon. To get one back, "
-            f"`kill -9 {os.getpid()}` and `trtllmd run` again: it adopts the servers"
-        )
-
     async def _reload(self) -> None:
         self._lifeline.say("reloading")
         try:
@@ -226,8 +229,6 @@ class Daemon:
             self._lifeline.say("ready")
 
     async def _upgrade(self, uid: int | None) -> UpgradeJson:
-        if self._facts.keeper_pid is None:
-            raise Refused("an upgrade needs the keeper, which is gone; see `trtllmctl status`.")
         self._node.events.add("command", "upgrade", uid=uid)
         version = await in_thread(try_new_code, self._keeper_state)
         await self._node.reloader.require_changeable()

@@ -1,7 +1,8 @@
 """The process that `trtllmd run` stays as. It respawns the daemon, and does little else.
 
 Its exit ends a systemd unit or a container, and every server in it. So it uses the standard
-library only, reads no config, and never gives up on a daemon that has once been ready.
+library only, reads no config, and never gives up on a daemon that has once been ready. If it is
+killed, the daemon is its heir: that process becomes the keeper, and the unit's main process.
 
 It talks with the daemon in lines, over a socket pair. To the daemon: `stop`, `force`, `reload`.
 From it: `beat`, `folder JSON`, `ready`, `reloading`, `status TEXT`, `stopping`, `upgrade`.
@@ -19,7 +20,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from trtllmd.common.python import python_argv
-from trtllmd.process.notify import notify, notify_reloading, watchdog_interval
+from trtllmd.process.notify import name_heir, notify, notify_reloading, watchdog_interval
 
 HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _START_TIMEOUT = 60.0  # imports from a cold disk
@@ -27,6 +28,7 @@ _MAX_BACKOFF = 5.0
 _MIN_UPTIME = 1.0
 _MAX_QUICK_DEATHS = 5
 _THREADS_TIMEOUT = 1.0
+_HEIR_RETRY = 0.02
 
 
 @dataclass
@@ -52,8 +54,15 @@ class KeeperState:
 
 
 def main() -> int:
-    """Runs the keeper after an upgrade, from the state that the old code passed on."""
+    """Runs the keeper from the state that the old code, or a daemon with no keeper, passed on."""
     return Keeper(KeeperState.load(sys.argv[1]), was_ready=True).run()
+
+
+def become_keeper(state: KeeperState) -> None:
+    """Execs the installed keeper under this pid. Blocked signals wait across the exec."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
+    argv = python_argv("trtllmd.process.keeper", state.dump())
+    os.execv(argv[0], argv)
 
 
 class Keeper:
@@ -110,7 +119,7 @@ class Keeper:
                 self._pause(_THREADS_TIMEOUT, unless_gone=pid)
                 break
             began = time.monotonic()
-            if self._listen(self._tick):
+            if self._listen(self._tick if name_heir(pid) else _HEIR_RETRY):
                 time_left = self._state.hang_timeout
             else:  # a pause of the whole machine is no hang of the daemon
                 time_left -= min(time.monotonic() - began, self._tick)
@@ -210,15 +219,13 @@ class Keeper:
                 return
 
     def _become_new_code(self) -> None:
-        """Execs the installed keeper under the same pid. Blocked signals wait across the exec."""
         self._upgrading = False
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED)
         self._listen(0)
         if "reload" in self._unsent:
             os.kill(os.getpid(), signal.SIGHUP)
-        argv = python_argv("trtllmd.process.keeper", self._state.dump())
         try:
-            os.execv(argv[0], argv)
+            become_keeper(self._state)
         except OSError as error:
             _say(f"can't move the keeper to the new code: {error}")
             signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)

@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from tests.support import gpu_node, server
-from tests.support.gpu_node import cards, cuda_slot, said, wait_card, wait_reason
+from tests.support.gpu_node import cards, cuda_slot, indices, said, wait_card, wait_reason
+from tests.support.programs import program
 from tests.support.waiting import until
 
 nvml, stranger = gpu_node.nvml, gpu_node.stranger
@@ -24,6 +25,44 @@ def test_a_slot_waits_for_a_stranger_and_names_it(node, nvml, stranger):
     nvml.run_on(1, None)
     assert node.wait_state("a", "ready")["last_failure"] is None
     assert other.poll() is None
+
+
+def test_a_count_takes_free_cards_in_place_of_a_strangers(node, nvml, stranger):
+    stranger(1)
+    a = node.run({"a": server.slot(gpus=2)})["a"]
+    assert indices(a) == [2, 3]
+    stranger(2)
+    os.kill(a["pid"], signal.SIGKILL)
+    again = node.wait_state("a", "ready", other_than_pid=a["pid"])
+    assert (indices(again), again["ports"]) == ([4, 5], a["ports"])
+
+
+def test_a_count_waits_for_a_stranger_until_a_card_is_free_that_no_slot_needs(node, nvml, stranger):
+    other, _ = stranger(0), stranger(3)
+    asleep = {"front": node.ports.take(), "on_demand": {"idle": "1h"}}
+    slots = {"a": server.slot(gpus=1), "pinned": server.slot(gpus=[1], **asleep)}
+    slots["awake"] = server.slot(gpus=1, **asleep | {"front": node.ports.take()})
+    slots["a"]["autostart"] = False
+    node.start(slots, node={"reserved_gpus": [4, 5, 6, 7], "haproxy": program("haproxy")})
+    for verb, name in (("wake", "pinned"), ("wake", "awake"), ("sleep", "pinned")):
+        assert node.ctl(verb, name).returncode == 0
+    node.ctl("start", "a", "--no-wait")
+    wait_reason(node, "a", f"pid {other.pid}")
+    nvml.run_on(3, None)
+    assert indices(node.wait_state("a", "ready")) == [3]
+    assert (node.slot("awake")["state"], node.slot("awake")["launch"]) == ("ready", 1)
+
+
+@pytest.mark.parametrize("why", ["drain", "edit"])
+def test_a_second_copy_starts_on_a_free_card_and_not_on_a_strangers(node, nvml, stranger, why):
+    slot = server.slot(gpus=1, front=node.ports.take())
+    node.run({"a": slot}, node={"haproxy": program("haproxy")})
+    stranger(1)
+    wait_card(node, 1, lambda card: card["strangers"], "a stranger")
+    edited = {"a": slot | {"env": {"V": "2"}}}
+    done = node.ctl("cordon", "0", "--drain") if why == "drain" else node.reload(edited)
+    assert (done.returncode, indices(node.slot("a"))) == (0, [2])
+    assert not [event for event in node.events("a") if "in use by" in event["message"]]
 
 
 def test_a_known_stranger_is_waited_for_even_while_nvml_hangs(node, nvml, stranger):

@@ -180,6 +180,19 @@ class TestSleepers:
         assert not woken.ok
         assert "a usable GPU, as on has moved to its own" in woken.reason
 
+    @pytest.mark.parametrize("size", [None, "50GiB"])
+    def test_one_whose_gpu_was_taken_warns_and_gets_it_back_at_a_restart(self, sim, size):
+        slots = on_demand("a", gpus=[1], gpu_memory=size) | {"on": slot(gpu_memory=size)}
+        begin(sim, slots, 2)
+        assert sim.shown("a")["warnings"] == []
+        sim.cordon(0, drain=True)
+        assert "can't wake, as on has moved to its GPU" in sim.shown("a")["warnings"][0]
+        assert sim.reload(slots | {"new": slot(gpus=0)}).error is None
+        sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+        sim.act("restart", "on")
+        assert (sim.gpus("on"), sim.shown("a")["warnings"]) == ([0], [])
+        assert by_hand(sim, "a", True).ok
+
     def test_a_cordon_takes_ones_gpu_only_if_no_other_is_free(self, sim):
         begin(sim, on_demand("a", gpus=[0]) | {"on": slot(), "stuck": slot(gpus=[3])}, 4)
         sim.cordon(3, drain=True)

@@ -106,6 +106,25 @@ class Claims:
                 lanes[one.lane] = max(lanes.get(one.lane, 0), memory)
         return capacity - sum(max(sum(one.values()), goals.get(n, 0)) for n, one in copies.items())
 
+    def needed_by(
+        self, sleepers: Iterable[Assignment], slot: str, wanted: Assignment
+    ) -> frozenset[str]:
+        """Returns the sleepers' GPUs on which they could not wake if this slot were there."""
+        if wanted.on_demand:
+            return frozenset()
+
+        def stays(claim: Claim) -> bool:
+            is_other = claim.slot != slot and not claim.assignment.on_demand
+            return is_other and claim.kind in (Kind.PLANNED, Kind.TARGET, Kind.BESIDE)
+
+        def has_room_for_both(sleeper: Assignment, uuid: str) -> bool:
+            ours, theirs = memory_of(wanted), memory_of(sleeper)
+            return bool(ours and theirs and ours + theirs <= self.room(uuid, stays))
+
+        return frozenset(
+            uuid for one in sleepers for uuid in one.gpu_ids if not has_room_for_both(one, uuid)
+        )
+
     def on(self, uuids: Iterable[str], kind: Kind) -> list[Claim]:
         return [one for uuid in uuids for one in self._on.get(uuid, ()) if one.kind is kind]
 

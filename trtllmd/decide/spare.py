@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from trtllmd.allocation.assignment import Assignment
-from trtllmd.allocation.claims import Claim, ClaimFilter, Kind, memory_of
+from trtllmd.allocation.claims import Claim, ClaimFilter, Kind
 from trtllmd.allocation.names import LANES
 from trtllmd.common.record import changed
 from trtllmd.decide.world import World
@@ -140,22 +140,10 @@ def _strands_sleeper(world: World, placed: Blueprint) -> bool:
 
 def _needed_by_sleepers(world: World, taker: Blueprint) -> frozenset[str]:
     """Returns the GPUs that a sleeper is pinned to or suspended on, if `taker` would keep them."""
-    if taker.settings.on_demand:
-        return frozenset()
-
-    def stays(claim: Claim) -> bool:
-        is_other = claim.slot != taker.name and not claim.assignment.on_demand
-        return is_other and claim.kind in (Kind.PLANNED, Kind.TARGET, Kind.BESIDE)
-
-    def has_room_for_both(sleeper: Assignment, uuid: str) -> bool:
-        ours, theirs = memory_of(taker.assignment), memory_of(sleeper)
-        return bool(ours and theirs and ours + theirs <= world.claims.room(uuid, stays))
-
-    return frozenset(
-        uuid
+    sleepers = (
+        copy.blueprint.assignment
         for copy in world.actives()
         if copy.blueprint.settings.on_demand
         if copy.phase is Phase.SUSPENDED or isinstance(copy.blueprint.settings.gpus, tuple)
-        for uuid in copy.blueprint.assignment.gpu_ids
-        if not has_room_for_both(copy.blueprint.assignment, uuid)
     )
+    return world.claims.needed_by(sleepers, taker.name, taker.assignment)

@@ -96,6 +96,8 @@ class Gate:
                 return Blocked(placed)
             if placed != blueprint:
                 return Move(placed)
+        if better := self._better_place(copy):
+            return Move(better)
         if reason := blueprint.assignment.unplaced or seen.obstacle or misplaced:
             return Blocked(reason)
         if blueprint.needs_pull:
@@ -177,11 +179,30 @@ class Gate:
         """Says why nothing can listen there, or returns None. Port 0 asks only about the host."""
         return await in_thread(self._backend.port_obstacle, address, port)
 
-    def _place_again(self, old: Blueprint) -> Blueprint | str:
+    def _better_place(self, copy: Copy) -> Blueprint | None:
+        """Finds free GPUs for a count whose own have a stranger on them, or are a pinned sleeper's.
+
+        An on-demand slot needs none of this, as it chooses its GPUs each time that it wakes.
+        """
+        old, place = copy.blueprint, copy.blueprint.assignment
+        if copy.role is not Role.ACTIVE or place.on_demand or isinstance(place.requested, tuple):
+            return None
+        sleepers = (self._slots[name].blueprint.assignment for name in self._slots.on_demand)
+        pinned = (one for one in sleepers if isinstance(one.requested, tuple))
+        shunned = self._gpu_users.occupied | self._claims.needed_by(pinned, old.name, place)
+        if not place.gpu_ids & shunned:
+            return None
+        in_use = self._claims.too_full(place, lambda claim: claim.slot != old.name)
+        new = self._place_again(old, shunned.union(in_use))
+        return None if isinstance(new, str) or new.assignment.unplaced else new
+
+    def _place_again(self, old: Blueprint, taken: Iterable[str] = ()) -> Blueprint | str:
         """Returns a new assignment for this slot and no other, or why it can't have one."""
         name, blueprints = old.name, self._plan.blueprints | {old.name: old}
         previous = {other: one.assignment for other, one in blueprints.items()}
-        context = replace(self._plan.context(relocate={name}), previous=previous)
+        context = self._plan.context(relocate={name})
+        cordoned = dict.fromkeys(taken, "in use") | {**context.cordoned}
+        context = replace(context, previous=previous, cordoned=cordoned)
         plan = replan(blueprints, self._config.node, context)
         new = plan.blueprints.get(name)
         refusal = _first_refusal(problem for problem in plan.problems if problem.slot == name)

@@ -115,10 +115,12 @@ class Node:
             secrets,
             lambda n: self.traffic.is_idle(n),
             lambda: self.slots.lenders(),
+            lambda: self.gpu_users.occupied,
         )
         self.slots: Slots = Slots(plan, self._new_slot)
         slots = self.slots
-        users = self.gpu_users = GpuUsers(gpus, slots, backend, events)
+        self.gpu_users: GpuUsers = GpuUsers(gpus, slots, backend, events)
+        users = self.gpu_users
         pulls, queue = Pulls(plan, events, tasks), StartQueue(slots, config)
         cards = CardQueue(lambda name: self.traffic.is_asked_for(name))
         memory = self.memory_use = MemoryUse(users, slots, claims)
@@ -186,7 +188,9 @@ class Node:
         self.prefetch = Prefetch(drafts, pulls, events, tasks)
         self.commands = Commands(slots, gpus, reconciler, admission, node_file, events)
         self.standbys = Standbys(self.traffic, events, reconciler.run)
-        self.status = NodeStatus(plan, slots, gpus, backend, warnings, drift, fronts, sleepers)
+        self.status = NodeStatus(
+            plan, slots, claims, gpus, backend, warnings, drift, fronts, sleepers
+        )
 
         gpus.subscribe(GpuFaults(gpus, slots, config, events).handle)
         gpus.subscribe(reconciler.run_soon)  # A fault may cordon a card and end no server.

@@ -29,10 +29,11 @@ class PlanInForce:
         secrets: KnownSecrets,
         is_idle: Callable[[str], bool],
         lenders: Callable[[], Collection[str]],
+        occupied: Callable[[], frozenset[str]],
     ) -> None:
         self._claims, self._config, self._gpus, self._store = claims, config, gpus, store
         self._node_file, self._secrets, self._is_idle = node_file, secrets, is_idle
-        self._lenders = lenders
+        self._lenders, self._occupied = lenders, occupied
         self._run, self._boot_id = stored.run, stored.boot_id
         self._path = in_force_path(stored.node.runtime_dir)
         self.blueprints = dict(stored.blueprints)
@@ -62,16 +63,18 @@ class PlanInForce:
     def context(self, relocate: Collection[str] = ()) -> Context:
         """Returns the context for a new plan.
 
-        In it, a slot that needs other GPUs takes free ones first, and those of a busy slot last.
+        In it, a slot that needs other GPUs takes free ones first, and last those of a busy slot
+        or a stranger's process.
         """
         context = self._node_file.state.context(self._config.node, self._gpus.inventory, relocate)
         previous = {name: one.assignment for name, one in self.wanted().items()}
         # No plan gives away a GPU that a slot both has and is to keep, except to that slot.
         kept = self._claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
         kept &= {gpu.uuid for one in previous.values() if not one.on_demand for gpu in one.gpus}
-        in_use = self._claims.gpus(lambda _: True) - kept
-        busy = self._claims.gpus(lambda claim: not self._is_idle(claim.slot)) - kept
-        return replace(context, previous=previous, avoided=(in_use, busy), lenders=self._lenders())
+        in_use = self._claims.gpus(lambda _: True)
+        busy = self._claims.gpus(lambda claim: not self._is_idle(claim.slot))
+        avoided = [(gpus - kept) | self._occupied() for gpus in (in_use, busy)]
+        return replace(context, previous=previous, avoided=avoided, lenders=self._lenders())
 
     def put(self, name: str, blueprint: Blueprint | None) -> None:
         if blueprint:

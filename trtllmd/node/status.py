@@ -4,6 +4,7 @@ import asyncio
 from typing import Literal
 
 from trtllmd.allocation.assignment import AssignedGpu
+from trtllmd.allocation.claims import Claim, Claims, Kind
 from trtllmd.common.folder_calls import NO_ANSWER
 from trtllmd.groups.base import Backend
 from trtllmd.node.changes.drift import Drift
@@ -27,6 +28,7 @@ class NodeStatus:
         self,
         plan: PlanInForce,
         slots: Slots,
+        claims: Claims,
         gpus: GpuWatch,
         backend: Backend,
         warnings: Warnings,
@@ -36,7 +38,7 @@ class NodeStatus:
     ) -> None:
         self._plan, self._slots, self._gpus = plan, slots, gpus
         self._backend, self._warnings, self._drift, self._fronts = backend, warnings, drift, fronts
-        self._sleepers = sleepers
+        self._claims, self._sleepers = claims, sleepers
         self._refreshing: asyncio.Future[tuple[bool, None]] | None = None
 
     async def refresh(self) -> None:
@@ -85,6 +87,11 @@ class NodeStatus:
         trouble = self._sleepers.trouble_of(slot.current)
         if trouble and on_demand and on_demand.sleep != "stop":
             found.append(f"{trouble}; it starts cold")
+        if on_demand and (mover := self._mover_onto(slot)):
+            found.append(
+                f"it can't wake, as {mover} has moved to its GPU; `trtllmctl restart {mover}` "
+                "gives that back once another is free"
+            )
         if slot.name in self._fronts.closed:
             found.append("it takes no new request, and sleeps once the present ones have ended")
         if slot.leaving and slot.phase in SERVING:
@@ -114,6 +121,17 @@ class NodeStatus:
                 if gpu.card in self._gpus.cordons
             ]
         return found
+
+    def _mover_onto(self, sleeper: Slot) -> str | None:
+        """Returns the always-on slot that a bad card has driven into a pinned sleeper's room."""
+
+        def stays(claim: Claim) -> bool:
+            is_other = claim.kind is Kind.PLANNED and claim.slot != sleeper.name
+            return is_other and self._slots[claim.slot].wanted
+
+        place = sleeper.blueprint.assignment
+        claims = self._claims.in_the_way(place, stays) if isinstance(place.requested, tuple) else ()
+        return next((one.slot for one in claims if isinstance(one.assignment.requested, int)), None)
 
     def gpu_health(self, gpu: AssignedGpu) -> tuple[GpuHealth, str | None]:
         """Returns the GPU's health, and the reason if it is cordoned or lost."""

@@ -201,10 +201,11 @@ def test_the_gateway_keeps_a_large_body_within_the_units_sandbox(fleet):
     fleet.converge()
 
 
-def test_the_gateways_keys_are_delivered_changed_and_put_back(fleet):
+def test_the_gateways_keys_are_delivered_and_no_failure_brings_a_revoked_one_back(fleet):
     def play(keys, **changes):
         gateway = {"port": 7999, "keys_file": "keys"}
-        return fleet.play(trtllmd_gateway=gateway, trtllmd_files={"keys": keys}, **changes)
+        files = {"keys": keys, "env": f"START={keys[:4].encode().hex()}\n"}
+        return fleet.play(trtllmd_gateway=gateway, trtllmd_files=files, **changes)
 
     def in_effect():
         return box.status()["daemon"]["gateway"]["keys"], box.run(
@@ -219,9 +220,16 @@ def test_the_gateways_keys_are_delivered_changed_and_put_back(fleet):
     assert "changed=0" in play(f"bob={SECRET}\n").stdout
     refused = play(f"bob {SECRET}\n")
     assert refused.returncode != 0 and re.search(r"(?m)^/etc.*keys:1: expected", refused.stdout)
-    broken = IDLE | {"command": ["false"], "health": {"path": "/"}}
-    assert "Put back: config and keys" in play("eve=sk-1\n", slots={"broken": broken}).stdout
-    assert (in_effect(), fleet.servers()) == ((["bob"], f"bob={SECRET}"), before)
+    assert "Put back: env and keys.\nAny key or secret" in refused.stdout
+    assert in_effect() == (["bob"], f"bob={SECRET}")
+
+    typo, broken = IDLE | {"gpuz": 1}, IDLE | {"command": ["false"], "health": {"path": "/"}}
+    assert "Put back: env and keys." in play("eve sk-1\n", slots={"b": typo}).stdout
+    for name, slot, put_back in (("carol", typo, "env"), ("dan", broken, "config and env")):
+        said = play(f"{name}=sk-{name}\n", slots={"b": slot}).stdout
+        assert in_effect() == ([name], f"{name}=sk-{name}")
+        assert f"Put back: {put_back}.\nThe gateway has its new keys." in said
+    assert fleet.servers() == before
     fleet.converge()
 
 

@@ -38,12 +38,12 @@
   rescue:
     - name: Go back to what ran before
       ansible.builtin.import_tasks: undo.yml
-
-- name: Remove the old text of the replaced files, which may hold revoked keys
-  ansible.builtin.file:
-    path: "{{ item }}"
-    state: absent
-  loop: "{{ __trtllmd_replaced_files.values() | list }}"
+  always:
+    - name: Remove the old text of the replaced files, which may hold revoked keys
+      ansible.builtin.file:
+        path: "{{ item }}"
+        state: absent
+      loop: "{{ __trtllmd_replaced_files.values() | list }}"
 
 # By now the daemon has listed its clients' ports, so the rule never closes one of them.
 - name: Set up or remove the firewall

@@ -12,28 +12,52 @@
       mv {{ __trtllmd_config }}.old {{ __trtllmd_config }}
       echo config
     fi
-    {% for file, old in __trtllmd_replaced_files.items() %}
+    {% for file, old in __trtllmd_replaced_files.items() if file != __trtllmd_keys %}
     mv {{ old | quote }} {{ file | quote }}
     echo {{ file | basename | quote }}
     {% endfor %}
   register: __trtllmd_restored
   changed_when: __trtllmd_restored.stdout | length > 0
 
-- name: Reload the old config
+- name: Reload the old config, with the gateway's new keys
   ansible.builtin.command:
     argv: "{{ __trtllmd_ctl + ['reload'] }}"
+  register: __trtllmd_returned
   changed_when: true
-  when: __trtllmd_reloaded | default({}) is failed and __trtllmd_restored.stdout_lines | default([]) | difference(['code']) | length > 0
+  failed_when: false
+  when: >-
+    __trtllmd_keys in __trtllmd_replaced_files or
+    __trtllmd_reloaded | default({}) is failed and __trtllmd_restored.stdout_lines | default([]) | difference(['code']) | length > 0
+
+- name: Put the old keys back if the new ones can't be read
+  ansible.builtin.command:
+    argv: [mv, "{{ __trtllmd_replaced_files[__trtllmd_keys] }}", "{{ __trtllmd_keys }}"]
+  register: __trtllmd_keys_restored
+  changed_when: true
+  when:
+    - __trtllmd_keys in __trtllmd_replaced_files
+    - __trtllmd_keys ~ ':' in __trtllmd_checked.stderr | default('') ~ __trtllmd_returned.stderr | default('')
 
 # Only trtllmd's own words are repeated, since it masks secrets and other programs don't.
 - name: Report the failure
   vars:
     __trtllmd_refusal: >-
       {{ [__trtllmd_checked | default({}), __trtllmd_reloaded | default({})] | select('failed') | first | default({}) }}
+    __trtllmd_put_back: >-
+      {{ __trtllmd_restored.stdout_lines | default([]) + ([__trtllmd_keys | basename] if __trtllmd_keys_restored is changed else []) }}
   ansible.builtin.fail:
     msg: |-
       "{{ ansible_failed_task.name }}" failed, as shown above.
       {% for line in __trtllmd_refusal.stdout_lines | default([]) + __trtllmd_refusal.stderr_lines | default([]) %}
       {{ line }}
       {% endfor %}
-      Put back: {{ __trtllmd_restored.stdout_lines | default([]) | join(' and ') or 'nothing' }}.
+      {% if __trtllmd_returned.rc | default(0) and __trtllmd_keys_restored is not changed %}
+      The reload of the old config failed too: {{ __trtllmd_returned.stderr }}
+      {% endif %}
+      Put back: {{ __trtllmd_put_back | join(' and ') or 'nothing' }}.
+      {% if __trtllmd_keys in __trtllmd_replaced_files and __trtllmd_returned.rc | default(1) == 0 %}
+      The gateway has its new keys. Any other secret that this run was to revoke may still work.
+      {% else %}
+      Any key or secret that this run was to revoke may still work.
+      {% endif %}
+      The hosts that it did not reach have their old ones.

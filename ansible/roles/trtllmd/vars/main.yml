@@ -17,6 +17,9 @@ __trtllmd_replaced_files: >-
   {{ __trtllmd_written.results | default([]) | selectattr('backup_file', 'defined')
      | items2dict(key_name='dest', value_name='backup_file') }}
 
+# A failed run does not put this file back, as that would let in a key that was revoked.
+__trtllmd_keys: "{{ (__trtllmd_config | dirname, trtllmd_gateway.keys_file | default('') | string) | path_join | normpath }}"
+
 __trtllmd_unit_settings: >-
   {{ (['SupplementaryGroups=' ~ trtllmd_engine_group] if trtllmd_engine_group else []) + trtllmd_unit_settings }}
 

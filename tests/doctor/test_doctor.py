@@ -122,6 +122,8 @@ def test_a_slot_that_will_open_internal_ports_is_named_unless_the_rule_is_loaded
     assert (found["status"], "mpirun or PyTorch in never-run" in found["detail"]) == ("warn", True)
     (tmp_path / "unit").mkdir()
     assert finding("gpus = 0\nranks = 2")["status"] == "ok"
+    (tmp_path / "unit" / "containers-uncovered").touch()
+    assert "can't cover containers" in finding("gpus = 0\nranks = 2")["detail"]
 
 
 def test_strangers_are_named(nvml, examine, tmp_path):

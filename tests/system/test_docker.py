@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.waiting import until
-from tests.system.test_role import Fleet
+from tests.system.test_role import ANOTHER_HOST, Fleet
 from tests.system.test_unit import kill_both, kill_keeper
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(900)]
@@ -20,13 +20,19 @@ mkdir /root/image/etc
 cp -a /etc/passwd /etc/hosts /root/image/etc/
 tar -C /root/image -c . | docker import - localhost/lab
 """
+NFT_OF_AN_OLD_KERNEL = """#!/bin/sh
+rules=$(cat)
+case $rules in *cgroupv2*) exit 1 ;; esac
+echo "$rules" | /usr/sbin/nft "$@"
+"""
 
 
 def containers(box):
     return box.run("docker", "ps", "--all", "--quiet").split()
 
 
-def test_a_container_is_served_adopted_and_never_left_behind(box):
+@pytest.fixture(scope="module")
+def fleet(box):
     box.write("/etc/docker/daemon.json", json.dumps({**DOCKER, "storage-driver": "vfs"}))
     box.run("systemctl", "start", "docker")
     box.run("sh", "-ec", IMAGE)
@@ -35,6 +41,10 @@ def test_a_container_is_served_adopted_and_never_left_behind(box):
     env = box.triton["env"] | {"PATH": "/opt/triton/bin:/usr/bin"}
     slot = box.triton | {"container": {"image": "localhost/lab", "mounts": mounts}, "env": env}
     fleet.variables["trtllmd_slots"] = {"t": slot}
+    return fleet
+
+
+def test_a_container_is_served_adopted_and_never_left_behind(box, fleet):
     refused = fleet.play()
     assert refused.returncode and "Add this user to the group docker" in refused.stdout
 
@@ -54,3 +64,25 @@ def test_a_container_is_served_adopted_and_never_left_behind(box):
     assert box.serving("t") != pids and not set(first) & set(containers(box))
     box.run("systemctl", "stop", "trtllmd")
     assert (containers(box), box.processes()) == ([], [])
+
+
+def test_the_firewall_covers_a_container_of_another_user_and_no_more_of_that_user(box, fleet):
+    slot = fleet.variables["trtllmd_slots"]["t"]
+    as_root = slot | {"container": slot["container"] | {"user": "root"}, "address": "0.0.0.0"}
+    fleet.converge(trtllmd_engine_group="docker", slots={"t": as_root})
+    box.run("sh", "-ec", ANOTHER_HOST)
+    box.run("systemd-run", "python3", "-m", "http.server", "--directory=/usr/games", "25000")
+    until(lambda: fleet.is_reachable(25000), "root's own service")
+    assert not fleet.is_reachable(fleet.internal_port())
+
+    box.run("trtllmctl", "restart", "t")
+    internal = fleet.internal_port()
+    until(lambda: not fleet.is_reachable(internal), "the rule for the new container")
+    assert fleet.is_reachable(box.slot("t")["ports"]["http"])
+    assert fleet.ports_check()["status"] == "ok"
+
+    box.write("/usr/local/sbin/nft", NFT_OF_AN_OLD_KERNEL)
+    box.run("chmod", "+x", "/usr/local/sbin/nft")
+    box.run("sh", "-ec", "nft flush ruleset; systemctl reload trtllmd-firewall")
+    assert fleet.is_reachable(internal)
+    assert "can't cover containers" in fleet.ports_check()["detail"]

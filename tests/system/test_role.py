@@ -115,6 +115,21 @@ class Fleet:
         self.box.run("rm", "-rf", "/root/code/build")
         self.box.run("sh", "-ec", f"{git} init; {git} add .; {git} commit -m {version}")
 
+    def internal_port(self):
+        mpirun = self.box.serving("t")[0]
+        listeners = self.box.run("ss", "--listening", "--tcp", "--numeric", "--processes")
+        return re.search(rf"0\.0\.0\.0:(\d+) .*pid={mpirun},", listeners)[1]
+
+    def is_reachable(self, port):
+        """Says whether ANOTHER_HOST can connect."""
+        connect = f"import socket; socket.create_connection(('192.0.2.1', {port}), 1)"
+        outside = ("nsenter", "--net=/run/outside")
+        return self.box.attempt(*outside, "python3", "-c", connect).returncode == 0
+
+    def ports_check(self):
+        checks = json.loads(self.box.attempt("trtllmd", "doctor", "--json").stdout)["checks"]
+        return next(check for check in checks if check["name"] == "open-ports")
+
     def running_version(self):
         return self.box.status()["daemon"]["version"]
 
@@ -157,21 +172,9 @@ def test_a_second_run_changes_nothing(fleet):
 
 
 def test_other_hosts_reach_the_clients_ports_and_no_other_whatever_is_reloaded(fleet):
-    def is_reachable(port):
-        connect = f"import socket; socket.create_connection(('192.0.2.1', {port}), 1)"
-        return (
-            box.attempt("nsenter", "--net=/run/outside", "python3", "-c", connect).returncode == 0
-        )
-
-    def doctor():
-        checks = json.loads(box.attempt("trtllmd", "doctor", "--json").stdout)["checks"]
-        return next(check for check in checks if check["name"] == "open-ports")
-
-    box = fleet.box
+    box, is_reachable, doctor = fleet.box, fleet.is_reachable, fleet.ports_check
     box.run("sh", "-ec", ANOTHER_HOST)
-    mpirun = box.serving("t")[0]
-    listeners = box.run("ss", "--listening", "--tcp", "--numeric", "--processes")
-    [internal, *_] = re.findall(rf"0\.0\.0\.0:(\d+) .*pid={mpirun},", listeners)
+    internal = fleet.internal_port()
     assert (is_reachable(internal), doctor()["status"]) == (False, "ok")
 
     # This port lies among those that the kernel hands to mpirun, and the role never hears of it.

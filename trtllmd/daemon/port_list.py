@@ -1,5 +1,6 @@
 """Tells the firewall which ports clients use, so that it follows every change of the plan.
 
+It also names the containers that run as other users, since the main rule goes by the user.
 The daemon may not change the rules itself. trtllmd-firewall.path takes each list as it appears.
 """
 
@@ -27,8 +28,11 @@ class PortList:
     async def keep(self) -> None:
         written = None
         while True:
-            if (text := self._text()) == written:
-                await self._changed.wait()
+            pids = self._foreign_pids()
+            text = f"{self._ports()}\n{','.join(str(pid) for pid in pids if pid)}\n"
+            if text == written:
+                # No change of a slot marks the moment at which its container has started.
+                await self._changed.wait(_DEBOUNCE if None in pids else None)
                 await asyncio.sleep(_DEBOUNCE)
                 continue
             with suppress(OSError):
@@ -37,13 +41,20 @@ class PortList:
             if written != text:
                 await asyncio.sleep(_RETRY)
 
-    def _text(self) -> str:
+    def _foreign_pids(self) -> list[int | None]:
+        return [
+            launch.pid
+            for launch in self._node.slots.launches()
+            if (container := launch.record.blueprint.settings.container) and container.user
+        ]
+
+    def _ports(self) -> str:
         """Returns the list of ports. A change under way needs those of both its versions."""
         plan = self._node.plan
         slots = list(plan.blueprints.values())
         for goal in plan.goals.values():
             slots += filter(None, (*goal.good.values(), *goal.target.values()))
-        return format_ranges(client_ports(self._node.config.node, slots)) + "\n"
+        return format_ranges(client_ports(self._node.config.node, slots))
 
 
 def _write(folder: Path, text: str) -> None:

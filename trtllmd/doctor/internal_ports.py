@@ -36,10 +36,9 @@ def examine(node: NodeSettings, slots: Collection[Blueprint]) -> Finding:
         if listening:
             detail = f"servers listen on {shorten(format_ranges(listening), 60)}"
         return Finding("warn", f"{detail}, and no rule of ours shuts out other hosts", _REMEDY)
-    for slot in prone:
-        if slot.settings.container and slot.settings.container.user:
-            detail = f"the firewall covers only the daemon's user, and {slot.name} runs as another"
-            return Finding("warn", detail, "Remove container.user, or add a rule of your own.")
+    if os.path.exists(f"{_UNIT_FOLDER}/containers-uncovered"):
+        detail = "the firewall can't cover containers that run as other users on this host"
+        return Finding("warn", detail, "Remove container.user, or use Linux 5.13 with cgroup v2.")
     return Finding("ok", "trtllmd-firewall closes the ports of mpirun and PyTorch")
 
 

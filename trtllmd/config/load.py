@@ -37,7 +37,7 @@ class Config:
 
     @property
     def has_gaps(self) -> bool:
-        return bool(self._gaps)
+        return bool(self._gaps.paths or self._gaps.patterns)
 
     def missing(self, slots: Iterable[str], origins: Mapping[str, str]) -> dict[str, str]:
         """Returns the earlier `slots` that may be absent only for a failed copy, mount or edit.

@@ -53,6 +53,8 @@ def test_only_digests_of_the_keys_are_kept(load, tmp_path):
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\nb=", "the key of b is empty"),
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\nb=sk-1", "a and b have the same key"),
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\na=sk-2", "keys:2: a is on an earlier line too"),
+        (f'{GATEWAY}keys_file = "keys"', "a@b.org=sk-1", "A name holds letters, digits"),
+        (f'{GATEWAY}[slots.a]\nruntime = "vlm"\non_demand = true', "", "a.runtime: "),
         (f'{GATEWAY}certificate = "keys"', "sk-1", "needs a certificate and its private key"),
         (f'{GATEWAY}{COMMAND}aliases = ["x"]', "", "Add gateway = true"),
         (f"{GATEWAY}{A}front.grpc_port = 9000", "", "front: has no port"),

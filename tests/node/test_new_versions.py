@@ -62,6 +62,12 @@ class TestTheProbe:
         assert sim.rollback("a").error is None and behind(sim) == ["2"]
 
 
+def test_a_sleeper_with_no_gpu_waits_for_none_to_be_tested(sim):
+    begin(sim, on_demand("a", "--v=1", gpus=0), 1)
+    report = sim.reload(on_demand("a", "--v=2", gpus=0))
+    assert report.effects["a"].endswith("untested until it has woken")
+
+
 class TestASleeper:
     @pytest.fixture
     def asleep(self, sim):

@@ -40,7 +40,8 @@ def parse_env(text: str, path: str, *, allows_repeats: bool = True) -> dict[str,
 def _assignment(text: str, at: int) -> tuple[str, str, int]:
     name = _NAME.match(text, at)
     if not name:
-        raise ValueError("expected NAME=value, or a comment that starts with #.")
+        rule = "A name holds letters, digits, _, . and -."
+        raise ValueError(f"expected NAME=value, or a comment that starts with #. {rule}")
     found = _VALUE.match(text, name.end())
     if not found:
         raise ValueError("a quote is not closed, or text follows it. Quote the whole value.")

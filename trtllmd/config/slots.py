@@ -100,9 +100,9 @@ class SlotReader:
         troubles = _runtime_troubles(runtime, own, values) | _clashes(values, len(members))
         troubles |= self._add_env_file(values)
         troubles |= _dropped_key(inherited, values)
-        if all(
-            isinstance(values.get(key, {}), dict) for key in ("container", "front", "on_demand")
-        ):
+        tables = (values.get(key, {}) for key in ("container", "front", "on_demand"))
+        # These rules rest on keys that may have errors of their own.
+        if is_sound({"runtime": runtime}) and all(isinstance(table, dict) for table in tables):
             troubles |= _settle_gateway(values, own, self.gateway_port, runtime)
             troubles |= _settle_container(values, own) | _settle_front(values, own)
             troubles |= _settle_on_demand(values, own) | _settle_standby(values, own)

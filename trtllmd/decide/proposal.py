@@ -82,7 +82,9 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         change = _change(active, target.get(name), draft.restarts.get(name))
         changes.append(change)
         if active and change.kind == "updated" and not is_same_version(current[name], target[name]):
-            until = "a GPU is free" if active.phase in ASLEEP else "it next starts"
+            until = "it next starts"
+            if active.phase in ASLEEP:
+                until = "it has woken" if target[name].settings.gpus == 0 else "a GPU is free"
             state = active.phase.state
             untested[name] = f"it is {state}, so the new version is untested until {until}"
     forced = tuple(c.slot for c in changes if c.kind == "restarted" and c.slot in draft.restarts)

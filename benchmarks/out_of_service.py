@@ -58,7 +58,7 @@ def _clients_view(port, disturb):
 
     (asker := threading.Thread(target=keep_asking)).start()
     try:
-        # This is between two requests, so none is in a victim's hands.
+        # This is between two requests, and 0.2 s before the next.
         time.sleep(2.6 * _ASK_EVERY)
         disturb()
         over = time.perf_counter()

@@ -213,6 +213,8 @@ class Mischief:
         sim = self.sim
         self.check_commands()
         sim.sleep(100)
+        if self.hung():  # A slot took this version untested, while it was stopped.
+            sim.sleep(START_TIMEOUT)
         self.await_standbys()
         for one in sim.node.slots:
             is_stopped = one.blueprint.set_name in self.stopped

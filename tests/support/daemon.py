@@ -340,7 +340,9 @@ class Node:
     def _print_evidence(self):
         """pytest shows this only for a test that failed."""
         print(f"--- trtllmd run ---\n{self.output()[-20000:]}")
-        for log in sorted(self.log_dir.glob("*/current.log"))[:8]:
+        failed = sorted(self.log_dir.glob("*/first-failure/*.log"))
+        for log in failed[:16] + sorted(self.log_dir.glob("*/current.log"))[:16]:
             with contextlib.suppress(OSError), log.open("rb") as file:
                 file.seek(max(0, log.stat().st_size - 3000))
-                print(f"--- {log.parent.name} ---\n{file.read(3000).decode(errors='replace')}")
+                text = file.read(3000).decode(errors="replace")
+                print(f"--- {log.parent.relative_to(self.log_dir)} ---\n{text}")

@@ -68,7 +68,8 @@ def test_tuesday_adds_containers_fronts_and_a_sleeper(week):
     week.ctl("status")
     week.wait("rare", lambda slot: slot["state"] == "sleeping")
     until(lambda: week.scraped() == {None, "old", "tp", "chat"}, week.scraped, SLOW)
-    assert (week.failed_requests(), week.alerts(), len(containers(week.box))) == ({}, set(), 2)
+    assert (week.failed_requests(), week.alerts()) == ({}, set())
+    assert len(containers(week.box)) == 3  # Two serve, and an idle one keeps the sleeper's image.
 
 
 def test_wednesday_updates_fails_and_rolls_back(week):

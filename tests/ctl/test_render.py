@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.canned import NOW, event, failure, slot, status
-from trtllmd.ctl import endpoints, explain, gpus
+from trtllmd.ctl import endpoints, explain, gpus, progress, watch
 from trtllmd.ctl.output import clock
 from trtllmd.ctl.status_table import render
 
@@ -280,3 +280,36 @@ def test_haproxy_gets_unready_replicas_as_disabled():
 def test_a_name_stays_one_word_of_a_balancers_config(style):
     text = "\n".join(style([REPLICAS[0] | {"name": "a;\n}", "group": "b {#"}]))
     assert "a___" in text and "b___" in text
+
+
+def test_progress_passes_over_a_slot_that_sleeps():
+    asleep = slot("rare", "sleeping", reason="it wakes at the next request")
+    loading = slot("chat", "starting", loading_seconds=5)
+    assert progress.summary([asleep, loading]) == "[1/2] chat starting: loading (5s so far)"
+
+
+def test_progress_tells_of_the_new_copy_of_a_slot_that_has_a_standby():
+    new = {**slot(state="starting", gpus=[1]), "role": "new", "launch": 2}
+    standby = {"state": "missing", "reason": "a change of the slot is under way"}
+    shown = progress.summary([slot("chat", other_copy=new, standby=standby)])
+    assert shown == "chat: new copy (GPUs 1, port 8000, launch 2) is starting"
+
+
+def test_watch_gives_a_pipe_no_new_table_for_a_countdown(monkeypatch, capsys):
+    class Daemon:
+        now = NOW
+
+        def get(self, _):
+            if self.now > NOW + 3:
+                raise KeyboardInterrupt
+            return failed
+
+        def sleep(self, seconds):
+            self.now += seconds
+
+    failed, daemon = status(slot(state="failed", next_try=NOW + 20)), Daemon()
+    monkeypatch.setattr(time, "sleep", daemon.sleep)
+    monkeypatch.setattr(time, "time", lambda: daemon.now)
+    with pytest.raises(KeyboardInterrupt):
+        watch.watch(daemon, "/v1/status", failed, as_json=False)
+    assert capsys.readouterr().out.count("next try in") == 1

@@ -11,13 +11,13 @@ from trtllmd.common.terminal import is_terminal, show, terminal_width
 from trtllmd.common.text import printable, shorten
 from trtllmd.ctl.client import Client, Json, target
 from trtllmd.ctl.errors import CommandError
-from trtllmd.ctl.status_table import remarks, situation
+from trtllmd.ctl.status_table import other_copies, situation
 
 if TYPE_CHECKING:
     from trtllmd.api.answers import SlotJson
 
 _ERASE = "\r\x1b[K"
-_SETTLED = ("ready", "stopped", "failed")
+_SETTLED = ("ready", "sleeping", "stopped", "failed")
 
 
 def post_with_progress(
@@ -44,8 +44,8 @@ def post_with_progress(
 
 def summary(slots: list[SlotJson]) -> str:
     for slot in slots:
-        if slot["other_copy"]:
-            return f"{slot['name']}: {remarks(slot)[0]}"
+        if copies := other_copies(slot):
+            return f"{slot['name']}: {copies[0]}"
     busy = [slot for slot in slots if slot["state"] not in _SETTLED]
     if not busy:
         return "waiting for the daemon"

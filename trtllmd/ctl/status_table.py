@@ -153,6 +153,20 @@ def remarks(slot: SlotJson) -> list[str]:
     return found
 
 
+def other_copies(slot: SlotJson) -> list[str]:
+    """Describes each new or old copy that runs beside the slot's own, the newest first."""
+    found = []
+    # Until `upgrade` has run, the daemon may be one that shows only `other_copy`.
+    for copy in slot.get("other_copies") or filter(None, [slot["other_copy"]]):
+        gpus = format_ranges(gpu["index"] for gpu in copy["gpus"] if gpu["index"] is not None)
+        where = f"GPUs {gpus}, " if gpus else ""
+        where += f"port {copy['ports']['http']}"
+        where += f", launch {copy['launch']}" if copy["launch"] else ""
+        reason = f": {copy['reason']}" if copy["reason"] else ""
+        found.append(f"{copy['role']} copy ({where}) is {copy['state']}{reason}")
+    return found
+
+
 def _checkpoint_bytes(slot: SlotJson) -> int:
     return (slot["on_demand"]["held_bytes"] or 0) if slot["on_demand"] else 0
 
@@ -167,14 +181,7 @@ def _troubles(slot: SlotJson) -> list[str]:
     if (standby := slot.get("standby")) and slot["wanted"]:
         reason = f": {standby['reason']}" if standby["reason"] else ""
         found.append(f"standby {standby['state']}{reason}")
-    # Until `upgrade` has run, the daemon may be one that shows only `other_copy`.
-    for copy in slot.get("other_copies") or filter(None, [slot["other_copy"]]):
-        gpus = format_ranges(gpu["index"] for gpu in copy["gpus"] if gpu["index"] is not None)
-        where = f"GPUs {gpus}, " if gpus else ""
-        where += f"port {copy['ports']['http']}"
-        where += f", launch {copy['launch']}" if copy["launch"] else ""
-        reason = f": {copy['reason']}" if copy["reason"] else ""
-        found.append(f"{copy['role']} copy ({where}) is {copy['state']}{reason}")
+    found += other_copies(slot)
     if next_try := slot["next_try"]:
         wait = format_duration(round(max(next_try - time.time(), 0)))
         found.append(f"next try in {wait}, at {clock(next_try)[11:]}")

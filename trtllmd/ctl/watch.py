@@ -89,6 +89,7 @@ def _gist(status: StatusJson | str) -> list[str]:
     if isinstance(status, str):
         return _screen(status)
     slots: list[SlotJson] = [
-        {**slot, "uptime": None, "loading_seconds": None, "load": None} for slot in status["slots"]
+        {**slot, "uptime": None, "loading_seconds": None, "load": None, "next_try": None}
+        for slot in status["slots"]
     ]
     return _screen({**status, "slots": slots})

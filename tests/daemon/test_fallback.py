@@ -4,6 +4,7 @@ import os
 import pty
 import shutil
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -208,6 +209,24 @@ def test_a_metrics_address_that_cannot_be_had_costs_no_server(node):
     node.write(node={"metrics": f"192.0.2.7:{node.ports.take()}"})
     assert "192.0.2.7" in boot(node)
     node.wait_state("a", "ready")
+
+
+def test_what_a_start_could_not_open_is_warned_of_until_a_reload_opens_it(node):
+    def told():
+        warnings = str(node.status()["daemon"]["warnings"])
+        is_refused = "trtllmd_config_refused 1.0" in node.api("GET", "/metrics").text
+        return "node.metrics" in warnings, is_refused
+
+    port = node.ports.take()
+    node.run({"a": server.slot()}, node={"metrics": port})
+    assert node.stop() == 0
+    with socket.create_server(("127.0.0.1", port)):
+        boot(node)
+        node.wait_state("a", "ready")
+    assert node.ctl("rollout", "a").returncode == 0  # It does not apply [node].
+    assert told() == (True, True)
+    assert node.ctl("reload").returncode == 0
+    assert told() == (False, False)
 
 
 def test_servers_that_outlived_the_service_are_adopted_in_spite_of_a_typo(node):

@@ -156,7 +156,7 @@ class Daemon:
             except ConfigError as error:
                 if must and not fallback.find(self._keeper_state.config, settings.state_dir):
                     raise
-                self._node.reloader.note_refusal(str(error))
+                self._node.reloader.note_unapplied(str(error))
 
     def _load_signatures(self, settings: NodeSettings) -> None:
         if settings.signatures:

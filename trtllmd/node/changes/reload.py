@@ -49,7 +49,7 @@ class Reloader:
         self._drafts, self._goals, self._outcomes = drafts, goals, outcomes
         self._reconciler, self._events, self._warnings = reconciler, events, warnings
         self._tasks = tasks
-        self.was_refused = plan.was_refused  # This is about the config on disk, when last read.
+        self._unapplied: list[str] = []  # These are the warnings of `note_unapplied`.
         self._listeners: list[Callable[[NodeSettings], None]] = []
         # Commands read the disk side by side. These keep a slow one from undoing a later one.
         self._clock, self._last_reload = itertools.count(1), 0
@@ -59,9 +59,18 @@ class Reloader:
         """Adds a listener that gets each new [node], before anything changes."""
         self._listeners.append(listener)
 
-    def note_refusal(self, warning: str) -> None:
-        self.was_refused = True
-        self._warnings.add(warning, RELOAD_TOPIC)
+    @property
+    def was_refused(self) -> bool:
+        """Says whether the config on disk, or a part of its [node], could not be applied."""
+        return self._plan.was_refused or bool(self._unapplied)
+
+    def note_unapplied(self, warning: str) -> None:
+        """Warns of a part of [node] that this daemon could not open, until a reload has done so.
+
+        This is not stored, as the next daemon tries for itself.
+        """
+        self._unapplied.append(warning)
+        self._warnings.add(warning)
 
     async def require_changeable(self) -> None:
         """Raises Refused if the daemon is stopping, or the plan can't be stored.
@@ -151,10 +160,10 @@ class Reloader:
                 if isinstance(error, ConfigError) and author.how != "rollback":
                     why = "the config on disk was refused, and nothing changed"
                     self._plan.set_warning(f"{why}: {error.problems[0]}", was_refused=True)
-                    self.note_refusal(self._plan.warning)
+                    self._warnings.add(self._plan.warning, RELOAD_TOPIC)
                     if not self._slots.closing:  # A shutdown discards the stored plan.
                         self._plan.commit()
-                elif isinstance(error, Refused):  # a SIGHUP has no caller to tell
+                elif isinstance(error, Refused):  # A SIGHUP has no caller to tell.
                     self._events.add("daemon", f"{author.how}: {error}", warning=True)
                 if not answer.done():
                     answer.set_exception(error)
@@ -203,7 +212,8 @@ class Reloader:
                 listener(on_disk.config.node)
             self._config.replace(on_disk.config.node, on_disk.signatures)
             self._gpus.configure(on_disk.inventory)
-        self.was_refused = False
+            while self._unapplied:
+                self._warnings.clear(self._unapplied.pop())
         self._plan.set_warning("")
         self._warnings.clear(RELOAD_TOPIC)
         self._plan.note_origins(on_disk.config)

@@ -41,6 +41,13 @@ def test_a_boot_without_the_reserved_card_does_not_forget_it(sim, boot_with):
         sim.reload({"a": slot(gpus=[6])})
 
 
+def test_an_index_that_names_no_card_does_not_free_the_others(sim, boot_with):
+    sim.reload({"a": slot(gpus=0)}, reserved_gpus=[7, 15])
+    boot_with(without(EIGHT, 0))
+    with pytest.raises(ConfigError, match=r"GPU 6 is in node\.reserved_gpus"):
+        sim.reload({"a": slot(gpus=[6])})
+
+
 def test_an_edit_of_the_list_goes_by_todays_indices(sim, boot_with):
     boot_with(without(EIGHT, 0))
     sim.reload({"a": slot(gpus=[6])}, reserved_gpus=[0, 7])

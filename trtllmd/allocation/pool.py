@@ -25,8 +25,9 @@ class Pool:
         self._by_index = {card.index: self.devices[uuid] for uuid, card in self.cards.items()}
         self._cordoned = cordoned or {}
         self._reserved_uuids = tuple(name.lower() for name in reserved if isinstance(name, str))
-        indices = {name for name in reserved if isinstance(name, int)}
-        # Whoever edits the list goes by today's indices.
+        listed = (name for name in reserved if isinstance(name, int))
+        indices = {index for index in listed if index in reserved_cards or self.find(index)}
+        # Whoever edits the list goes by today's indices. One that never named a card is no edit.
         if reserved_cards.keys() != indices:
             reserved_cards = {index: card for index in indices if (card := self.find(index))}
         self.reserved_cards = dict(reserved_cards)

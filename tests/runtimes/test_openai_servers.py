@@ -14,6 +14,7 @@ from trtllmd.runtimes.openai.sglang import Sglang
 from trtllmd.runtimes.openai.vllm import Vllm
 from trtllmd.runtimes.spec import Progress
 from trtllmd.slot.health.page import read_page
+from trtllmd.slot.stand_in import list_path
 
 
 @pytest.fixture
@@ -283,6 +284,12 @@ def test_sglangs_language_server_is_not_given_a_diffusion_model(bench):
 def test_sglangs_requests_are_counted_once(lines):
     page = "".join(f"sglang:num_running_reqs{line}\n" for line in lines)
     assert read_page(page, Progress(0, "/metrics", (), names=(Sglang.METRICS,))).running == 3
+
+
+@pytest.mark.parametrize("flag", ["--api-prefix", "--api_prefix"])
+def test_the_gateway_asks_llama_cpp_under_the_prefix_that_its_probes_have(bench, flag):
+    spec = bench.spec(runtime="llama-cpp", model="https://localhost/m.gguf", args=[flag, "/llm"])
+    assert (spec.probes.ready_path, list_path(spec)) == ("/llm/health", "/llm/v1/models")
 
 
 def test_llama_cpp_fits_its_own_layers_and_takes_a_url_and_a_prefix(bench):

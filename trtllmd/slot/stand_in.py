@@ -84,7 +84,8 @@ def remembered_list(slot: Slot) -> ModelList | None:
 
 def api_prefix(spec: LaunchSpec) -> str:
     """Returns what llama.cpp was told to put before its routes."""
-    return options.last(spec.argv, "--api-prefix") or spec.env.get("LLAMA_ARG_API_PREFIX", "")
+    given = options.last(spec.argv, "--api-prefix", "--api_prefix")
+    return given or spec.env.get("LLAMA_ARG_API_PREFIX", "")
 
 
 def list_path(spec: LaunchSpec) -> str:

@@ -58,3 +58,14 @@ def test_the_gateway_can_come_back_while_the_proxy_is_still_closing_its_port(sim
     sim.sleep(60)
     with pytest.raises(ConfigError, match=r"toml:\d+: gateway.port: port 9000 is held"):
         reload("[gateway]\nport = 9000\n")
+
+
+def test_a_warning_about_the_table_goes_with_the_gateway(sim):
+    sim.start({})
+    (sim.node.paths.front_folder / TABLE).mkdir(parents=True)
+    for table, is_warned_of in (("[gateway]\nport = 9000\n", True), ("", False)):
+        sim.write({})
+        sim.path.write_text(f"{sim.path.read_text()}\n{table}")
+        sim.wait(sim.node.reloader.reload(0))
+        sim.sleep(1)
+        assert ("table can't be written" in str(sim.node.status.warnings())) == is_warned_of

@@ -78,6 +78,7 @@ class Gateway:
             self.processes.want(running=False)
             self.models, self._listed, self._headers = {}, {}, {}
             self._asked.clear()
+            self._warnings.clear(_TOPIC)
             return {}
         offered = [route for route in routes.values() if route.is_offered]
         await self._ask_servers([server for route in offered for server in route.servers])

@@ -15,6 +15,7 @@ from tests.support.daemon import exchange
 from tests.support.load import Load
 from tests.support.operator import watching
 from tests.support.programs import program
+from tests.support.slow_death import slow_death
 from tests.support.triton import check_grpc, check_http
 from tests.support.waiting import PATIENCE, alive, until
 
@@ -214,3 +215,23 @@ def test_real_triton_with_two_ranks(node, triton, faults):
         assert (after["pid"], after["last_failure"]["rank"]) == (slot["standby"]["pid"], rank)
         check_http({"ports": ports})
         check_grpc({"ports": ports})
+
+
+@pytest.mark.parametrize("standby", [False, True])
+def test_a_request_waits_while_a_killed_engine_is_still_ending(node, guarded, standby):
+    node.env["OUTLIVES_ENGINE"] = "1"
+    node.run({"a": (slot := guarded(standby=standby))})
+    if standby:
+        build(node)
+    old = psutil.Process(pid_behind(slot))
+    [engine] = old.children()
+
+    def is_held():
+        answer = pool.submit(pid_behind, slot)
+        until(lambda: answer.done() or node.slot("a")["front"]["waiting"], "the request to arrive")
+        return not answer.done() and answer
+
+    with ThreadPoolExecutor() as pool:
+        with slow_death(engine):
+            held = until(is_held, "a request to be held")
+        assert held.result() != old.pid

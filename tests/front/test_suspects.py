@@ -108,6 +108,23 @@ def test_no_request_need_fail_to_show_that_an_engine_has_ended(sim, vllm):
     assert sim.shown("web")["reason"].startswith("a worker died of SIGKILL")
 
 
+@pytest.mark.parametrize("seconds_to_die", [0, 5])
+def test_requests_wait_from_the_moment_that_an_engine_begins_to_die(sim, vllm, seconds_to_die):
+    server, engine = vllm
+    server.doom(engine)
+    sim.sleep(0.01)
+    assert (sim.proxy.routes["web"].holds, sim.state("web")) == (True, "ready")
+    assert not sim.proxy.routes["web"].servers
+    sim.proxy.tables.clear()
+    sim.sleep(seconds_to_die)
+    server.end(engine, signal.SIGKILL)
+    sim.sleep(0.5)  # The server takes a moment to notice.
+    server.dead_engine = True
+    sim.sleep(3)
+    assert not any(table["web"].servers for _, table in sim.proxy.tables)
+    assert sim.shown("web")["reason"].startswith("a worker died of SIGKILL")
+
+
 @pytest.mark.parametrize("seconds_down", [0, 1])
 def test_a_server_that_gets_over_the_end_of_an_engine_serves_on(sim, vllm, seconds_down):
     server, engine = vllm
@@ -115,6 +132,7 @@ def test_a_server_that_gets_over_the_end_of_an_engine_serves_on(sim, vllm, secon
     server.end(engine, signal.SIGKILL)
     sim.sleep(seconds_down)
     server.dead_engine = False
+    sim.sleep(1)
     assert (routed(sim), sim.state("web")) == (["web"], "ready")
     sim.sleep(60)
     assert sim.groups("web") == [server] and server.running

@@ -123,6 +123,9 @@ class MemoryGroup:
     async def exited(self, process):
         await self._dead.wait()
 
+    async def dying(self, process):
+        await self.exited(process)
+
     async def snapshot(self, ranks):
         return Snapshot([f"pid {self.child.pid} (server): sleeping"], None)
 

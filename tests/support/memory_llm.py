@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 
 from tests.support.memory import MemoryGroup
-from trtllmd.common.tasks import first
+from trtllmd.common.tasks import first, settle
 from trtllmd.groups.base import Member, ProcessId
 
 PAGES = {
@@ -67,7 +67,7 @@ class LlmGroup(MemoryGroup):
         self.flaw = self.flags.get("flaw")
         self.is_asleep = self.is_prepared = False
         self.workers = []
-        self._spinning, self._ends = {}, {}
+        self._spinning, self._ends, self._dooms = {}, {}, {}
         self.counts = dict.fromkeys(("running", "queued", "tokens", "steps", "finished"), 0)
         self._engine = None
 
@@ -85,12 +85,23 @@ class LlmGroup(MemoryGroup):
         self.workers.append(worker)
         self._spinning[worker.id] = time.monotonic() if spins else math.inf
         self._ends[worker.id] = self._loop.create_future()
+        self._dooms[worker.id] = self._loop.create_future()
         return worker
+
+    def doom(self, worker):
+        """Makes a worker begin to die, which only `end` completes."""
+        settle(self._dooms[worker.id])
 
     def end(self, worker, status):
         """Ends a worker with this wait status. Its parent never collects it."""
         self.workers[self.workers.index(worker)] = replace(worker, state="Z", alive=False)
         self._ends[worker.id].set_result(status)
+        self.doom(worker)
+
+    async def dying(self, process):
+        if process in self._dooms:
+            return await asyncio.shield(self._dooms[process])
+        return await super().dying(process)
 
     async def exited(self, process):
         if process in self._ends:

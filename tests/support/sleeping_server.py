@@ -67,6 +67,8 @@ def fork_engine():
     is_dead = threading.Event()
     if (pid := os.fork()) == 0:
         ctypes.CDLL(None).prctl(SET_NAME, b"VLLM::EngineCor")
+        for _ in range(2):  # A real one has dozens.
+            threading.Thread(target=threading.Event().wait).start()
         threading.Event().wait()
 
     def watch():

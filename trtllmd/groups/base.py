@@ -172,6 +172,9 @@ class Group(Protocol):
     async def exited(self, process: ProcessId) -> int | None:
         """Waits until the process is dead. Returns its wait status, if that can still be seen."""
 
+    async def dying(self, process: ProcessId) -> None:
+        """Waits until the process begins to end, or is dead if that can't be seen."""
+
     async def snapshot(self, ranks: Mapping[int, int]) -> Snapshot:
         """Describes what each process is doing. `ranks` gives the rank of a pid."""
 

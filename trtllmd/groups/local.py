@@ -14,7 +14,7 @@ from trtllmd.groups.base import GroupId, GroupStatus, Member, ProcessId, Snapsho
 from trtllmd.groups.shim_files import StatusReader
 from trtllmd.host import cgroup, procfs, sockets
 from trtllmd.host.ownership import by_pid, by_token, by_variable, is_ours, ours_among
-from trtllmd.host.pidfd import collected_status
+from trtllmd.host.pidfd import collected_status, spare_pidfd, threads_killed
 from trtllmd.host.procfs import Process
 from trtllmd.host.snapshot import snapshot, stopped_rank
 
@@ -136,22 +136,19 @@ class LocalGroup:
                     os.kill(process.pid, signum)
 
     async def exited(self, process: ProcessId) -> int | None:
-        pidfd = procfs.open_pidfd(process.pid)
-        if pidfd is not None and not procfs.can_spare(pidfd):
-            os.close(pidfd)
-            pidfd = None
-        if pidfd is None:
-            while self.is_running(process):
-                await asyncio.sleep(0.1)
-            return self.zombie_status(process)
-        try:
+        with spare_pidfd(process.pid) as pidfd:
+            if pidfd is None:
+                while self.is_running(process):
+                    await asyncio.sleep(0.1)
+                return self.zombie_status(process)
             if not self.is_running(process):  # then the pidfd may be of a later owner of the pid
                 return self.zombie_status(process)
             await readable(pidfd)
             status = self.zombie_status(process)
             return collected_status(pidfd) if status is None else status
-        finally:
-            os.close(pidfd)
+
+    async def dying(self, process: ProcessId) -> None:
+        await first(threads_killed(process.pid), self.exited(process))
 
     async def snapshot(self, ranks: Mapping[int, int]) -> Snapshot:
         def take() -> Snapshot:

@@ -148,9 +148,9 @@ def can_spare(descriptor: int) -> bool:
     return descriptor < limit - max(_FREE_DESCRIPTORS, limit // 4)
 
 
-def open_pidfd(pid: int) -> int | None:
+def open_pidfd(pid: int, flags: int = 0) -> int | None:
     """Returns a pidfd, or None if the process is gone or the kernel is older than 5.3."""
-    pidfd: int = LIBC.syscall(_PIDFD_OPEN, pid, 0)
+    pidfd: int = LIBC.syscall(_PIDFD_OPEN, pid, flags)
     return pidfd if pidfd >= 0 else None
 
 

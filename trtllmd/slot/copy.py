@@ -31,8 +31,9 @@ _TICK = 1.0  # A tick that comes more than this late shows that the machine was 
 # That is time enough to replace an HAProxy that takes no orders.
 _WITHDRAW_TIMEOUT = 60.0
 
+_Notify = Callable[[], None]
 NewChecker = Callable[
-    [Launch, Callable[[Input], None], Callable[[Failure], None], Callable[[], None]], HealthChecker
+    [Launch, Callable[[Input], None], Callable[[Failure], None], _Notify, _Notify], HealthChecker
 ]
 
 
@@ -389,7 +390,9 @@ class Copy:
 
     def _attach(self, launch: Launch) -> None:
         self.launch, self.awaits_clean_ports, self._is_time_up = launch, False, False
-        health = self.health = self._new_checker(launch, self.feed, self.fail, self._judge)
+        health = self.health = self._new_checker(
+            launch, self.feed, self.fail, self._judge, self._owner.announce
+        )
         self._tasks.spawn(lambda: self._follow(launch, health))
 
     async def _await_ready(self, launch: Launch, health: HealthChecker) -> None:

@@ -35,6 +35,7 @@ from trtllmd.state.live_config import LiveConfig
 _MAX_SCANNED = 256 * 1024
 _MIN_PAUSE = 0.2
 _LOG_TIMEOUT = 2.0
+_LONGEST_DEATH, _TIME_TO_JUDGE_A_DEATH = 10.0, 1.0
 # An idle engine shows that it is frozen only when it is asked. With this, that takes under 60 s.
 _INTERVAL_WITH_TOKEN_COUNTER = 10.0
 
@@ -60,8 +61,9 @@ class HealthChecker:
         feed: Callable[[Input], None],
         fail: Callable[[Failure], None],
         on_first_inference: Callable[[], None],
+        announce: Callable[[], None],
     ) -> None:
-        self._on_first_inference = on_first_inference
+        self._on_first_inference, self._announce = on_first_inference, announce
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self.client = ServerClient(prober, launch)
         self.metrics = ServerMetrics(self.client, launch)
@@ -77,6 +79,7 @@ class HealthChecker:
         self.trouble_since: float | None = None
         # A rank is gone, and mpirun has a moment to say why.
         self._loss: Failure | None = None
+        self._is_part_dying = False
         self._complaints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         # This is the form of the inference probe that has passed.
@@ -109,8 +112,8 @@ class HealthChecker:
 
     @property
     def has_lost_a_part(self) -> bool:
-        """Returns whether a rank or the engine is gone, so that no request could succeed."""
-        return self._loss is not None or "engine" in self._complaints
+        """Returns whether a process is gone or going, without which no request could succeed."""
+        return self._is_part_dying or self._loss is not None or "engine" in self._complaints
 
     def probe_now(self) -> None:
         self._suspicions += 1
@@ -175,6 +178,7 @@ class HealthChecker:
             self._watch_load(),
             self._watch_ranks(),
             self._watch_engine(),
+            self._watch_deaths(),
             processes.watch_workers(self._launch, self.probe_now),
         )
 
@@ -342,6 +346,24 @@ class HealthChecker:
             if (await self.client.ask(path, self._settings.timeout)).ok:
                 self._complain("engine", None)
         await asyncio.Future()
+
+    async def _watch_deaths(self) -> None:
+        """Keeps requests from a server that would accept them while one of its processes dies.
+
+        That says nothing of its health. The other watches judge it once the process is dead.
+        """
+        while True:
+            process = await processes.first_dying(self._launch)
+            try:
+                self._note_dying(True)
+                await first(self._launch.group.exited(process), timeout=_LONGEST_DEATH)
+                await asyncio.sleep(_TIME_TO_JUDGE_A_DEATH)
+            finally:
+                self._note_dying(False)
+
+    def _note_dying(self, is_dying: bool) -> None:
+        self._is_part_dying = is_dying
+        self._announce()
 
     def _count(self, probe: Probe, attempt: Attempt) -> None:
         if failure := probe.count(attempt):

@@ -63,6 +63,18 @@ async def engine_lost(launch: Launch, is_down: Callable[[], Awaitable[bool]]) ->
             await asyncio.sleep(pause)
 
 
+async def first_dying(launch: Launch) -> ProcessId:
+    """Waits until a process that requests need begins to end: the listener, a rank or an engine."""
+    group = launch.group
+    while True:
+        listener, members = await group.listener(launch.spec.probes.port), await group.members()
+        needed = {listener, *launch.record.ranks.values(), *(p.id for p in _parts_among(members))}
+        watched = [member.id for member in members if member.id in needed and member.state != "Z"]
+        rescan = None if launch.ranks_known else _RESCAN_INTERVAL
+        if (position := await first(*map(group.dying, watched), timeout=rescan)) is not None:
+            return watched[position]
+
+
 async def rank_lost_in_load(launch: Launch) -> Failure:
     """Returns once a rank has died in the load, and mpirun has not ended the job.
 
@@ -99,8 +111,11 @@ async def worker_lost_in_load(launch: Launch) -> Failure:
 
 
 async def _engine_parts(group: Group) -> list[Member]:
+    return _parts_among(await group.members())
+
+
+def _parts_among(members: Sequence[Member]) -> list[Member]:
     """Returns the engine's processes, zombies too, but not their forks of the same name."""
-    members = await group.members()
     names = {member.id.pid: member.name for member in members}
     return [
         member

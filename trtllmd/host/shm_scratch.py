@@ -50,21 +50,16 @@ def open_notices() -> int | None:
 
 def present() -> set[ScratchFile]:
     """Returns the scratch files of this user."""
-    found = set()
-    for name in filter(_NAMES.fullmatch, os.listdir(SHM_DIR)):
-        with suppress(FileNotFoundError):
-            status = os.lstat(os.path.join(SHM_DIR, name))
-            if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
-                found.add(ScratchFile(name, status.st_ino))
-    return found
+    return set(filter(None, map(_look_up, os.listdir(SHM_DIR))))
 
 
 def note_used(files: Iterable[ScratchFile], pids: Collection[int], tmp_dir: str) -> None:
     """Notes those of the files that these processes use, and drops the notes of removed files."""
     mapped = _mapped_inodes(pids)
-    for file in _noted(tmp_dir) - present():
+    for file in _noted(tmp_dir):
         with suppress(OSError):
-            os.unlink(os.path.join(tmp_dir, _NOTE + file.name))
+            if _look_up(file.name) != file:
+                os.unlink(os.path.join(tmp_dir, _NOTE + file.name))
     for file in files:
         if file.inode in mapped or _pid_in(file.name) in pids:
             with suppress(OSError):
@@ -73,13 +68,27 @@ def note_used(files: Iterable[ScratchFile], pids: Collection[int], tmp_dir: str)
 
 def remove_noted(tmp_dir: str) -> None:
     """Removes the files that were noted for a launch that is gone, unless another uses them too."""
-    for file in _noted(tmp_dir) & present():
+    for file in _noted(tmp_dir):
         with suppress(OSError):
-            _remove_if_unused(os.path.join(SHM_DIR, file.name))
+            if _look_up(file.name) == file:
+                _remove_if_unused(os.path.join(SHM_DIR, file.name))
+
+
+def _look_up(name: str) -> ScratchFile | None:
+    """Returns what has this name in /dev/shm now, if that is a scratch file of this user."""
+    if _NAMES.fullmatch(name):
+        with suppress(FileNotFoundError):
+            status = os.lstat(os.path.join(SHM_DIR, name))
+            if stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+                return ScratchFile(name, status.st_ino)
+    return None
 
 
 def _mapped_inodes(pids: Iterable[int]) -> set[int]:
-    """A semaphore is mapped under a passing name, so only the inode tells which file it is."""
+    """Returns the inodes in /dev/shm that these processes have mapped.
+
+    Names would not do, as a semaphore is mapped under a temporary one.
+    """
     device = os.stat(SHM_DIR).st_dev
     line = re.compile(rb" %02x:%02x (\d+) " % (os.major(device), os.minor(device)))
     return {int(inode) for pid in pids for inode in line.findall(procfs.read(pid, "maps"))}

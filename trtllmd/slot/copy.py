@@ -10,7 +10,6 @@ from typing import Protocol
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import AwakeTimer
 from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import RetryRule
@@ -24,10 +23,9 @@ from trtllmd.slot.launch import Launch
 from trtllmd.slot.launcher import Launcher
 from trtllmd.slot.machine import Action, Input, Lifecycle, Phase, Retry, Transition
 from trtllmd.slot.postmortem import Postmortem, ended_at
+from trtllmd.slot.timers import PhaseTimer, ProofTimer
 
-_ALIVE = (*machine.RUNNING, *machine.CHECKPOINTED)
-_TICK = 1.0  # A tick that comes more than this late shows that the machine was paused.
-# The next launch waits so long for a sick front, which would take it for the last one on its port.
+# The next launch waits this long for the front to drop the last one, as both have the same port.
 # That is time enough to replace an HAProxy that takes no orders.
 _WITHDRAW_TIMEOUT = 60.0
 
@@ -140,9 +138,7 @@ class Copy:
         # This outlives a launch, so that a crash does not make an edited probe count as proven.
         self._proven_probes: dict[str, str] = {}
         self._action: asyncio.Task[None] | None = None
-        self._timer: asyncio.TimerHandle | None = None
-        self._proof_timer: tuple[float, AwakeTimer] | None = None
-        self._is_time_up = False
+        self._phase_timer, self._proof_timer = PhaseTimer(self.feed), ProofTimer(self._judge)
 
     @property
     def phase(self) -> Phase:
@@ -202,9 +198,9 @@ class Copy:
         if adopted:
             self._attach(adopted)
         self._perform(action)
-        self._set_timer()
+        self._phase_timer.follow(self.lifecycle, self.blueprint.settings)
         self._admission.observe(self)
-        if adopted and self.lifecycle.phase in _ALIVE:
+        if adopted and self.phase in machine.ALIVE:
             self.replace(self.blueprint, "its config changed")
         self._judge(proof.after_step(self.proof, step[0], self.lifecycle, None, self.blueprint))
 
@@ -217,7 +213,7 @@ class Copy:
             self._launcher.disk.remove_cache(self.name, old.assignment)
         if self.lifecycle.dormant and self.lifecycle.wanted and not blueprint.settings.on_demand:
             self.feed(machine.RestartAsked(reason))
-        elif self.launch and self.lifecycle.phase in _ALIVE:
+        elif self.launch and self.phase in machine.ALIVE:
             if compare(self.launch.record.blueprint, blueprint).kind == "restarted":
                 self.feed(machine.RestartAsked(reason))
             else:
@@ -227,7 +223,7 @@ class Copy:
         elif self.lifecycle.wanted and kind != "untouched":
             self.feed(machine.RestartAsked(reason))
         self._admission.observe(self)
-        self._set_timer()
+        self._phase_timer.follow(self.lifecycle, self.blueprint.settings)
         self._judge(proof.PENDING if kind == "restarted" else self.proof)
 
     def move(self, blueprint: Blueprint) -> None:
@@ -241,7 +237,7 @@ class Copy:
 
     def fail(self, failure: Failure) -> None:
         """Ends a running group that is beyond recovery."""
-        if self.launch and self.lifecycle.phase in _ALIVE:
+        if self.launch and self.phase in machine.ALIVE:
             self.launch.note_failure(failure)
             self.feed(machine.Broke(failure.cause))
 
@@ -266,7 +262,7 @@ class Copy:
         self._admission.observe(self)
         self._owner.on_transition(self, before, failure)
         self._perform(action)
-        self._set_timer()
+        self._phase_timer.follow(self.lifecycle, self.blueprint.settings)
 
     def _judge(self, found: proof.Proof | None = None) -> None:
         """Sets the proof, which nothing else does. `found` is what a transition has made of it."""
@@ -278,10 +274,10 @@ class Copy:
                 launch,
                 self.health.inference,
                 is_unfit=not launch.has_inferred and self._must_infer(self.current),
-                is_time_up=self._is_time_up,
+                is_time_up=self._proof_timer.is_up,
             )
         is_due = found.is_pending and self.phase in machine.SERVING
-        self._set_proof_timer(proof.time_allowed(launch) if launch and is_due else None)
+        self._proof_timer.allow(proof.time_allowed(launch) if launch and is_due else None)
         self.has_served |= self.phase in machine.SERVING
         if found != self.proof:
             self.proof = found
@@ -289,52 +285,19 @@ class Copy:
                 self._launcher.cold_tries.note_proven(launch)
             self._owner.announce()
 
-    def _set_proof_timer(self, seconds: float | None) -> None:
-        def time_is_up() -> None:
-            self._is_time_up = True
-            self._judge()
-
-        if self._proof_timer and self._proof_timer[0] != seconds:
-            self._proof_timer[1].cancel()
-            self._proof_timer = None
-        if seconds is not None and self._proof_timer is None:
-            self._proof_timer = seconds, AwakeTimer(seconds, time_is_up)
-
     def _record_ending(self, launch: Launch, before: Lifecycle, action: Action | None) -> None:
         """Stores why the group ends, so that the next daemon would end it in the same way."""
         after = self.lifecycle
         if action is Action.KILL_WITH_EVIDENCE and launch.record.condemned is None:
             seconds = self.blueprint.settings.start_timeout
             launch.note_failure(failures.start_timed_out(seconds, before.reason))
-        elif action is Action.DRAIN or (after.asked and before.phase in _ALIVE):
+        elif action is Action.DRAIN or (after.asked and before.phase in machine.ALIVE):
             launch.note_stop(after.asked, began=after.since + after.delay)
 
     def cancel_timers(self) -> None:
         """Cancels the timers when the daemon leaves. The next daemon sets its own."""
-        self._set_proof_timer(None)
-        if self._timer:
-            self._timer.cancel()
-
-    def _set_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        due = machine.deadline(self.lifecycle, self.blueprint.settings)
-        if due is None:
-            return
-        now, loop = time.monotonic(), asyncio.get_running_loop()
-        if self.lifecycle.phase in machine.TIMED:
-            wake = min(due, now + _TICK)
-            self._timer = loop.call_later(wake - now, self._tick, max(wake, now), wake == due)
-        else:
-            self._timer = loop.call_later(due - now, self.feed, machine.TimedOut())
-
-    def _tick(self, expected: float, is_due: bool) -> None:
-        if (late := time.monotonic() - expected) > _TICK:
-            self.feed(machine.Paused(seconds=late + _TICK))
-        elif is_due:
-            self.feed(machine.TimedOut())
-        else:
-            self._set_timer()
+        self._proof_timer.allow(None)
+        self._phase_timer.cancel()
 
     def _perform(self, action: Action | None) -> None:
         if action is None:
@@ -389,7 +352,8 @@ class Copy:
         return self.launch
 
     def _attach(self, launch: Launch) -> None:
-        self.launch, self.awaits_clean_ports, self._is_time_up = launch, False, False
+        self.launch, self.awaits_clean_ports = launch, False
+        self._proof_timer.note_launch()
         health = self.health = self._new_checker(
             launch, self.feed, self.fail, self._judge, self._owner.announce
         )

@@ -68,6 +68,7 @@ AT_REST = (Phase.STOPPED, Phase.BACKOFF, Phase.FAILED)
 PREPARING = (Phase.CHECKING, Phase.WAITING)
 ASLEEP = (Phase.SLEEPING, Phase.SUSPENDED)
 CHECKPOINTED = (Phase.SUSPENDING, Phase.SUSPENDED, Phase.WAKING)  # Its group can't answer.
+ALIVE = (*RUNNING, *CHECKPOINTED)  # It has a group that is not ending.
 # In these phases, a copy changes how much memory is free on its GPUs.
 CHANGES_MEMORY = (Phase.DRAINING, Phase.KILLING, Phase.SUSPENDING, Phase.WAKING)
 # An obstacle on the host that lasts this long is reported, and fails a version that is on trial.
@@ -422,7 +423,7 @@ RULES = (
     _move(SERVING, Faltered, Phase.UNHEALTHY),
     _move((Phase.UNHEALTHY,), Answered, Phase.READY),
     Rule(RUNNING, (ProbesChanged,), _probe_anew),
-    _move((*RUNNING, *CHECKPOINTED), Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
+    _move(ALIVE, Broke, Phase.KILLING, Action.KILL_WITH_EVIDENCE),
     _move(RUNNING, Exited, Phase.KILLING, Action.REST),
     Rule(RUNNING, (StopAsked, RestartAsked), _drain, (Phase.DRAINING,)),
     Rule((*RUNNING, Phase.DRAINING), (Forced,), _force, (Phase.KILLING,)),

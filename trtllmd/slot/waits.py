@@ -37,7 +37,7 @@ async def until_up(slot: Slot) -> Result:
 
 
 async def _until_up(slot: Slot) -> Result:
-    current = slot.launch if slot.phase in (*machine.RUNNING, *machine.CHECKPOINTED) else None
+    current = slot.launch if slot.phase in machine.ALIVE else None
     awaited = current.record.number if current else slot.last_launch + 1
     served = blocked = 0.0
     while True:

@@ -45,7 +45,7 @@ class Config:
         Each maps to the path or pattern to blame. A slot of unknown origin may be from any path.
         """
         absent = [name for name in slots if name not in self.slots]
-        left_out = (name for name in absent if not self._names(origins.get(name, self.path)))
+        left_out = (name for name in absent if not self._would_read(origins.get(name, self.path)))
         return {name: gap for name in left_out for gap in self._gaps.patterns} | {
             name: gap
             for name in absent
@@ -53,7 +53,7 @@ class Config:
             if f"{origins.get(name, gap)}/".startswith(f"{gap}/")
         }
 
-    def _names(self, file: str) -> bool:
+    def _would_read(self, file: str) -> bool:
         """Says whether the config would read this file, if it were there."""
         base = f"{self._main.folder}/"  # Brackets in its name are no part of a pattern.
         patterns = (pattern.removeprefix(base) for pattern in self.node.include)
@@ -110,10 +110,7 @@ def load_config(path: str, *, files: bool = True) -> Config:
 def config_of(path: str, node: NodeSettings, slots: dict[str, SlotSettings]) -> Config:
     """Returns a config of settings that ran earlier, and that the file may no longer hold."""
     main = Document(path, 0, {}, {})
-    origins = {
-        name: Origin(main, slot.replica_set or name, main, frozenset())
-        for name, slot in slots.items()
-    }
+    origins = {name: Origin(main, slot.set_name, main, frozenset()) for name, slot in slots.items()}
     return Config(node, slots, [], main, origins, Gaps())
 
 

@@ -79,7 +79,7 @@ def _secrets_in_variable(name: str, value: str) -> tuple[str, ...]:
 def _header_secrets(slot: SlotSettings, environ: Mapping[str, str]) -> Iterator[str]:
     for name, text in slot.health.headers.items():
         if used := HEADER_VARIABLE.findall(text):
-            variables = {**environ, **slot.env_file_values, **slot.env}
+            variables = {**environ, **slot.variables}
             yield from (variables.get(variable, "") for variable in used)
         elif is_secret_name(name) or re.search("auth|cookie", name, re.IGNORECASE):
             yield text.rpartition(" ")[2]  # without "Bearer"

@@ -404,6 +404,24 @@ class SlotSettings(Record):
     )
 
     @property
+    def set_name(self) -> str:
+        """Returns the name of its replica set. A slot that is in none is a set of one."""
+        return self.replica_set or self.name
+
+    @property
+    def has_pinned_gpus(self) -> bool:
+        return isinstance(self.gpus, tuple)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """Returns the variables of `env_file` and `env`, with no placeholder filled."""
+        return self.env_file_values | self.env
+
+    def key_that_sets(self, variable: str) -> str:
+        """Returns the key to name in an error about one of `variables`."""
+        return f"env.{variable}" if variable in self.env else "env_file"
+
+    @property
     def may_sleep(self) -> bool:
         return self.standby or self.on_demand is not None
 
@@ -426,7 +444,7 @@ class SlotSettings(Record):
         """Returns the names that the config gives it at the gateway, if that offers it."""
         if not (self.front and self.front.gateway_port):
             return ()
-        return self.replica_set or self.name, *self.front.aliases
+        return self.set_name, *self.front.aliases
 
 
 class GatewaySettings(Record):

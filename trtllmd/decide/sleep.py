@@ -136,7 +136,7 @@ class Schedule:
         If it can't, it wakes there and waits, so that `status` names the process.
         """
         world, pool, blueprint = self._world, self._world.pool, copy.blueprint
-        if not world.occupied or isinstance(blueprint.settings.gpus, tuple):
+        if not world.occupied or blueprint.settings.has_pinned_gpus:
             return frozenset()
         others = [
             uuid
@@ -300,7 +300,7 @@ class Schedule:
             holds=holds,
             home=tuple(gpu.uuid for gpu in copy.blueprint.assignment.gpus),
             memory=_memory_in_turn(copy) if holds else memory_of(copy.blueprint.assignment),
-            is_pinned=isinstance(settings.gpus, tuple),
+            is_pinned=settings.has_pinned_gpus,
             shuns=self._shunned_by(copy),
             has_checkpoint=copy.phase is Phase.SUSPENDED,
             asked_since=asked_since if copy.phase in ASLEEP and not copy.is_pulling else None,

@@ -121,9 +121,7 @@ def _replanned(world: World, blueprint: Blueprint, context: Context) -> Blueprin
     if placed is None:
         return "its ports are pinned" if settings.ports else "the pool has too few ports"
     if placed.assignment.unplaced:
-        return (
-            "its GPUs are pinned" if isinstance(settings.gpus, tuple) else "too few GPUs are free"
-        )
+        return "its GPUs are pinned" if settings.has_pinned_gpus else "too few GPUs are free"
     return placed
 
 
@@ -144,6 +142,6 @@ def _needed_by_sleepers(world: World, taker: Blueprint) -> frozenset[str]:
         copy.blueprint.assignment
         for copy in world.actives()
         if copy.blueprint.settings.on_demand
-        if copy.phase is Phase.SUSPENDED or isinstance(copy.blueprint.settings.gpus, tuple)
+        if copy.phase is Phase.SUSPENDED or copy.blueprint.settings.has_pinned_gpus
     )
     return world.claims.needed_by(sleepers, taker.name, taker.assignment)

@@ -180,15 +180,17 @@ class Gate:
         return await in_thread(self._backend.port_obstacle, address, port)
 
     def _better_place(self, copy: Copy) -> Blueprint | None:
-        """Finds free GPUs for a count whose own have a stranger on them, or are a pinned sleeper's.
+        """Finds free GPUs for a slot whose own have a stranger on them, or are a pinned sleeper's.
 
-        An on-demand slot needs none of this, as it chooses its GPUs each time that it wakes.
+        A sleeper that is only suspended there can wake elsewhere, so it drives no slot off its own
+        GPUs, though `decide.spare` keeps a further copy away from it. An on-demand slot needs none
+        of this, as it chooses its GPUs each time that it wakes.
         """
         old, place = copy.blueprint, copy.blueprint.assignment
-        if copy.role is not Role.ACTIVE or place.on_demand or isinstance(place.requested, tuple):
+        if copy.role is not Role.ACTIVE or place.on_demand or old.settings.has_pinned_gpus:
             return None
-        sleepers = (self._slots[name].blueprint.assignment for name in self._slots.on_demand)
-        pinned = (one for one in sleepers if isinstance(one.requested, tuple))
+        sleepers = (self._slots[name].blueprint for name in self._slots.on_demand)
+        pinned = (one.assignment for one in sleepers if one.settings.has_pinned_gpus)
         shunned = self._gpu_users.occupied | self._claims.needed_by(pinned, old.name, place)
         if not place.gpu_ids & shunned:
             return None

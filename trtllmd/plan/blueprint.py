@@ -45,8 +45,7 @@ class Blueprint(Record):
 
     @property
     def set_name(self) -> str:
-        """Returns the name of its replica set. A slot that is in none is a set of one."""
-        return self.settings.replica_set or self.name
+        return self.settings.set_name
 
     @property
     def model_path(self) -> str | None:

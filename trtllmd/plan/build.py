@@ -255,7 +255,7 @@ def _named_gpus(requests: list[Request], node: NodeSettings) -> Inventory:
 
 def _owned(slot: SlotSettings, problems: Iterable[Problem]) -> list[Problem]:
     """Marks the problems as this slot's, so that one in a model's file says whose it is."""
-    table = f"slots.{slot.replica_set or slot.name}"
+    table = f"slots.{slot.set_name}"
     return [
         replace(problem, slot=slot.name, key=table if problem.file else problem.key)
         for problem in problems

@@ -50,4 +50,4 @@ def front_problems(
 
 
 def _owner(slot: SlotSettings) -> str:
-    return f"the front of {slot.replica_set or slot.name}"
+    return f"the front of {slot.set_name}"

@@ -32,5 +32,5 @@ def gateway_problems(gateway: GatewaySettings, slots: Sequence[SlotSettings]) ->
 
 def _has_own_key(slot: SlotSettings) -> bool:
     flags = (word.partition("=")[0] for word in (*slot.command, *slot.args) if word[:1] == "-")
-    names = (name.lower() for name in (*flags, *slot.env, *slot.env_file_values))
+    names = (name.lower() for name in (*flags, *slot.variables))
     return bool(slot.health.headers) or any(word in name for name in names for word in _KEY_WORDS)

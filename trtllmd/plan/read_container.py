@@ -114,7 +114,7 @@ class ContainerLook:
     def _hub_cache(self, model: ModelFacts) -> str:
         """Returns the host's hub cache to mount, so that no launch downloads the model anew."""
         slot, mounts = self._slot, self._settings.mounts
-        own = slot.env_file_values | slot.env
+        own = slot.variables
         named = [slot.model] if slot.model else [n for m in model.models for n in m.needs]
         if all(map(os.path.isabs, named)) or own.get("HF_HUB_CACHE"):
             return ""

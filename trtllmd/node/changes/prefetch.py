@@ -39,7 +39,7 @@ class Prefetch:
         config = await in_time(self._drafts.read_config())
         named = [slot for name in names for slot in slots_named(config, name)]
         slots = (config.slots[name] for name in named or config.slots)
-        sets = {slot.replica_set or slot.name: slot for slot in slots}
+        sets = {slot.set_name: slot for slot in slots}
         self._events.add("command", " ".join(["pull", *names]), uid=uid)
         answers = await asyncio.gather(
             *(self._pull(name, slot, config) for name, slot in sets.items())

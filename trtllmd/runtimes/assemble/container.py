@@ -180,7 +180,7 @@ class Container:
         is_mounted = any(mount.source == hub for mount in self.settings.mounts)
         if is_mounted or (self.settings.user or "").partition(":")[0] not in ("root", "0"):
             return ""
-        is_chosen = "HF_HOME" in self.slot.env | self.slot.env_file_values
+        is_chosen = "HF_HOME" in self.slot.variables
         return hub if is_chosen else f"{hub}/root"  # root's files would be in the daemon's way
 
 

@@ -49,8 +49,8 @@ def container_problems(container: Container) -> Iterator[Problem]:
         if _OWN_PATHS.fullmatch(mount.target) or mount.source == "/dev":
             message = f"{mount.target} can't be mounted: the container must have its own."
             yield Problem(f"{message} Name a folder inside it.", key="container.mounts")
-    if "NVIDIA_VISIBLE_DEVICES" in slot.env | slot.env_file_values:
-        key = "env.NVIDIA_VISIBLE_DEVICES" if "NVIDIA_VISIBLE_DEVICES" in slot.env else "env_file"
+    if "NVIDIA_VISIBLE_DEVICES" in slot.variables:
+        key = slot.key_that_sets("NVIDIA_VISIBLE_DEVICES")
         yield Problem(f"trtllmd sets NVIDIA_VISIBLE_DEVICES itself. {_GPUS}", key=key)
     if container.facts.engine.kind:
         yield from _engine_problems(container)

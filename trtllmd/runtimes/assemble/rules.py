@@ -33,9 +33,8 @@ def launch_problems(
         yield from container_problems(container)
     yield from runtime.problems(container.assignment if container else assignment)
     for name, way_out in RESERVED.items():
-        if name in slot.env or name in slot.env_file_values:
-            key = f"env.{name}" if name in slot.env else "env_file"
-            yield Problem(f"trtllmd sets {name} itself. {way_out}", key=key)
+        if name in slot.variables:
+            yield Problem(f"trtllmd sets {name} itself. {way_out}", key=slot.key_that_sets(name))
     yield from _port_problems(runtime)
     if slot.gpu_memory and slot.runtime in _OWN_LIMITS:
         message = f"trtllmd can't hold this server to it. Set {_OWN_LIMITS[slot.runtime]}."

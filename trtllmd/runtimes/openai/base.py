@@ -164,7 +164,7 @@ class OpenAiServer(Runtime):
 
     def variable(self, name: str) -> str | None:
         """Returns the value that the slot's `env` or `env_file` gives."""
-        return (self.settings.env_file_values | self.settings.env).get(name)
+        return self.settings.variables.get(name)
 
     def file_of(self, *flags: str) -> str | None:
         name = self.value_of(*flags)
@@ -275,7 +275,7 @@ class OpenAiServer(Runtime):
                 return "args", f"{opposite} keeps it from releasing its memory. Remove the flag."
         for name, value in support.env.items():
             if self.variable(name) not in (None, value):
-                key = f"env.{name}" if name in self.settings.env else "env_file"
+                key = self.settings.key_that_sets(name)
                 return key, f"it has no route for sleep unless {name} is {value}. Remove that."
         return None
 

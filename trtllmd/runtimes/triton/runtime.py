@@ -102,8 +102,8 @@ class Triton(Runtime):
         yield from _argument_problems(slot.args, "args")
         yield from _argument_problems(slot.rank0_args, "rank0_args")
         for name, key in _MODE_VARIABLES.items():
-            if name in slot.env or name in slot.env_file_values:
-                where = f"env.{name}" if name in slot.env else "env_file"
+            if name in slot.variables:
+                where = slot.key_that_sets(name)
                 yield Problem(f"trtllmd sets {name} itself. Use the key {key}.", key=where)
         yield from self._shape.problems(self.gpu_count, assignment)
         if not self._has_more_repositories:

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from trtllmd.front import totals
-from trtllmd.front.haproxy import Haproxy, unfit
+from trtllmd.front.haproxy import Haproxy
+from trtllmd.front.program import unfit
 from trtllmd.front.routes import FrontError, Route, Server
 
 SERVER = Server("chat.1", "127.0.0.1", 8000, None)

@@ -9,7 +9,7 @@ from trtllmd.allocation.names import LANES
 from trtllmd.common.record import changed
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.build import Context, in_lane, replan
+from trtllmd.plan.build import Context, replan
 from trtllmd.plan.fronts import front_ports
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import Phase
@@ -41,7 +41,7 @@ def place_beside(
         return _NO_LANE
     is_wanted = any(blueprint.assignment.clash(other) for other in also_taken)
     if not is_wanted and is_free(world, blueprint, counts):
-        return in_lane(blueprint, lane, world.node, world.context)
+        return blueprint.in_lane(lane, world.node, world.context.node_id)
     taken = _needed_by_sleepers(world, blueprint).union(*(other.gpu_ids for other in also_taken))
     placed = place(world, blueprint, lane, counts, counts, taken)
     if isinstance(placed, Blueprint) and _strands_sleeper(world, placed):

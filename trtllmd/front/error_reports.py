@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from trtllmd.common.folders import socket_address
 from trtllmd.front.config import ERRORS
 from trtllmd.front.request_log import parse
 
@@ -32,16 +33,13 @@ class ErrorReports:
 
     def bind(self) -> int:
         """Takes the socket over from any earlier daemon, and returns it. This blocks."""
-        (self._folder / ERRORS).unlink(missing_ok=True)
-        # A socket's path may have only 107 bytes, so this goes by way of a descriptor.
-        folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as ours:
-                ours.bind(f"/proc/self/fd/{folder}/{ERRORS}")
-                os.chmod(ERRORS, 0o600, dir_fd=folder)
-                return ours.detach()
-        finally:
-            os.close(folder)
+        path = self._folder / ERRORS
+        path.unlink(missing_ok=True)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK) as ours:
+            with socket_address(str(path)) as address:
+                ours.bind(address)
+            path.chmod(0o600)
+            return ours.detach()
 
     def listen(self, descriptor: int) -> None:
         self._descriptor = descriptor

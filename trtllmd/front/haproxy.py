@@ -27,7 +27,7 @@ from trtllmd.front.error_reports import ErrorReports
 from trtllmd.front.listeners import obstacles, obstacles_to_moves
 from trtllmd.front.master import Master, Processes, Unsettled
 from trtllmd.front.old_workers import OldWorkers
-from trtllmd.front.program import locate, unfit
+from trtllmd.front.program import locate
 from trtllmd.front.routes import Counts, FrontError, Route
 from trtllmd.front.worker import (
     Worker,
@@ -37,8 +37,6 @@ from trtllmd.front.worker import (
     read_worker,
     route_of,
 )
-
-__all__ = ["FrontError", "Haproxy", "unfit"]
 
 T = TypeVar("T")
 _TOTALS = "totals.json"

@@ -1,7 +1,6 @@
 """HAProxy's master CLI, through which every worker is reached."""
 
 import asyncio
-import os
 import re
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from trtllmd.common.folder_calls import FolderCalls
+from trtllmd.common.folders import socket_address
 from trtllmd.common.tasks import within
 from trtllmd.front.config import MASTER
 from trtllmd.front.routes import FrontError
@@ -77,18 +77,14 @@ class Master:
 
     def connect(self, name: str = MASTER) -> socket.socket:
         """Connects to one of the sockets in HAProxy's folder. This blocks."""
-        # A socket's path may have only 107 bytes, so this goes by way of a descriptor.
-        folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
+        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         try:
-            connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-            try:
-                connection.connect(f"/proc/self/fd/{folder}/{name}")
-            except OSError:
-                connection.close()
-                raise
-            return connection
-        finally:
-            os.close(folder)
+            with socket_address(str(self._folder / name)) as address:
+                connection.connect(address)
+        except OSError:
+            connection.close()
+            raise
+        return connection
 
 
 def _batches(commands: Sequence[str]) -> Iterator[list[str]]:

@@ -1,9 +1,9 @@
 """Everything that is needed to launch a slot, as one value that can be stored."""
 
 from trtllmd.allocation.assignment import Assignment
-from trtllmd.allocation.names import lane_name
+from trtllmd.allocation.names import lane_name, of_copy
 from trtllmd.common.record import Record, changed
-from trtllmd.config.settings import SlotSettings
+from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.containers.facts import ContainerFacts
 from trtllmd.models.facts import ModelFacts
 from trtllmd.runtimes.assemble.command_line import launch_spec
@@ -73,6 +73,13 @@ class Blueprint(Record):
     def in_place_of(self, other: "Blueprint") -> "Blueprint":
         """Returns this blueprint on the other's GPUs and ports, and in its lane."""
         return changed(self, assignment=other.assignment.on_terms_of(self.assignment))
+
+    def in_lane(self, lane: int, node: NodeSettings, node_id: str) -> "Blueprint":
+        """Returns this blueprint with the file and MPI names of that lane."""
+        if self.assignment.lane == lane:
+            return self
+        names = of_copy(node, node_id, self.name, lane)
+        return changed(self, assignment=changed(self.assignment, **names))
 
     def runtime(self) -> Runtime:
         return runtime_for(self.settings, self.survey.facts)

@@ -6,7 +6,6 @@ from functools import partial
 
 from trtllmd.allocation.allocate import allocate
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
-from trtllmd.allocation.names import of_copy
 from trtllmd.allocation.request import Request
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.folder_calls import Call, Hung
@@ -87,14 +86,6 @@ def build_plan(config: Config, context: Context, *, files: bool = True) -> Plan:
 def replan(blueprints: Mapping[str, Blueprint], node: NodeSettings, context: Context) -> Plan:
     """Allocates again without reading the disk, as after a cordon or a change in a slot's size."""
     return _place([(old.settings, old.survey) for old in blueprints.values()], node, context)
-
-
-def in_lane(blueprint: Blueprint, lane: int, node: NodeSettings, context: Context) -> Blueprint:
-    """Returns the blueprint with the file and MPI names of this lane."""
-    if blueprint.assignment.lane == lane:
-        return blueprint
-    names = of_copy(node, context.node_id, blueprint.name, lane)
-    return changed(blueprint, assignment=changed(blueprint.assignment, **names))
 
 
 def resurvey(

@@ -8,10 +8,10 @@ from typing import Literal
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
 from trtllmd.common.units import format_duration
-from trtllmd.groups.base import Backend, Group, GroupId, GroupSpec
+from trtllmd.groups.base import Backend, Group, GroupSpec
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.assemble.environment import environment
-from trtllmd.slot.launcher import last_logged
+from trtllmd.slot.launcher import keep_no_record, last_logged
 from trtllmd.state.eventlog import Event, EventLog
 from trtllmd.state.paths import Paths
 
@@ -89,7 +89,7 @@ class Hooks:
             input=event.model_dump_json() + "\n",
             time_limit=settings.hooks.timeout,
         )
-        group = await self._backend.start(group_spec, remember=_remember_nothing)
+        group = await self._backend.start(group_spec, keep_no_record)
         self._running.add(group)
         await group.ended()
         await group.cleared(on_stuck=lambda _: None)
@@ -106,7 +106,3 @@ class Hooks:
 
     def _report(self, blueprint: Blueprint, hook: Hook, trouble: str) -> None:
         self._events.add("hook", f"hooks.{hook} {trouble}", slot=blueprint.name, warning=True)
-
-
-async def _remember_nothing(_: GroupId) -> bool:
-    return False

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from trtllmd.allocation.names import LANES, lane_name, of_copy
+from trtllmd.allocation.names import LANES, lane_name
 from trtllmd.common.folder_calls import FolderCalls, Hung
 from trtllmd.common.record import changed
 from trtllmd.groups.base import Backend, ContainerId, Group, GroupId, GroupSpec, Resources
@@ -126,7 +126,9 @@ class Launcher:
             blueprint = planned.get(name) or (record.blueprint if record else None)
             stop_reason = None
             if found and blueprint is None and name in lanes:  # Such as a standby, or an old copy.
-                blueprint, stop_reason = self._in_lane(*lanes[name]), "its version is not known"
+                slots_own, lane = lanes[name]
+                blueprint = slots_own.in_lane(lane, self._config.node, self._node_id)
+                stop_reason = "its version is not known"
             # A record that could not be replaced is that of an earlier launch.
             if found and blueprint and (record is None or _is_later(found[0], record.group)):
                 fate = "stopped" if stop_reason else "adopted as configured"
@@ -152,10 +154,6 @@ class Launcher:
             elif record:
                 self._store.discard(self._paths.launch(name))
         return adopted
-
-    def _in_lane(self, blueprint: Blueprint, lane: int) -> Blueprint:
-        names = of_copy(self._config.node, self._node_id, blueprint.name, lane)
-        return changed(blueprint, assignment=changed(blueprint.assignment, **names))
 
     async def tidy(self, launch: Launch, *, keep_log: bool) -> None:
         """Clears up after a group that is gone. `keep_log` saves its log from rotation."""
@@ -199,6 +197,11 @@ async def last_logged(calls: FolderCalls, folder: str) -> int:
         parts = await calls.call(partial(log_parts, folder), _LOG_TIMEOUT)
         return max((launch for launch, _ in parts), default=0)
     return 0
+
+
+async def keep_no_record(_: GroupId) -> bool:
+    """Stands for `remember` in the start of a group that no daemon needs a record of."""
+    return False
 
 
 def _is_later(group: GroupId, recorded: GroupId) -> bool:

@@ -18,7 +18,7 @@ from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.sleep.traffic import Traffic
 from trtllmd.node.slots import Slots
-from trtllmd.plan.build import in_lane, replan
+from trtllmd.plan.build import replan
 from trtllmd.slot import machine
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import PREPARING
@@ -192,7 +192,7 @@ class Reconciler:
         active, aim = world.active(name), goal.aim[name]
         reason = "its change is being undone" if goal.stage == "back" else "its config changed"
         if slot and aim:
-            aim = in_lane(aim, slot.active.lane, world.node, world.context)
+            aim = aim.in_lane(slot.active.lane, world.node, world.context.node_id)
             plan.set_aim(aim)
         self._slots.put(name, aim, reason)
         if aim is None:
@@ -219,7 +219,7 @@ class Reconciler:
         else:
             aim = self._plan.aim_of(name)
             assert aim
-            new = in_lane(aim, lane, world.node, world.context)
+            new = aim.in_lane(lane, world.node, world.context.node_id)
             self._plan.set_aim(new)
             self._put_on_trial(name)
             how = "the new server started before the old one stopped"

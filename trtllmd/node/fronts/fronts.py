@@ -17,7 +17,7 @@ from trtllmd.front.routes import Counts, FrontError, Route
 from trtllmd.node.fronts.enquiries import Enquiries
 from trtllmd.node.fronts.gateway import Gateway
 from trtllmd.node.fronts.process import Proxy
-from trtllmd.node.fronts.routes import fronts_of, route_names, route_of, server_name
+from trtllmd.node.fronts.routes import fronts_of, route_names, route_of, server_name, slot_behind
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.slot.launch import Launch
@@ -183,8 +183,7 @@ class Fronts:
         if server == NO_SERVER:
             for listener in self._listeners:
                 listener()
-        slot = self._slots.get(server.rpartition(".")[0])
-        if slot and slot.launch and server_name(slot.launch) == server:
+        elif slot := slot_behind(server, self._slots):
             self._suspects.note_error(slot)
 
     def _follow_gateway(self) -> None:

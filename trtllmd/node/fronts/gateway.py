@@ -17,7 +17,7 @@ from trtllmd.front.gateway import HOLD, ROUTE
 from trtllmd.front.routes import Route, Server
 from trtllmd.gateway.table import TABLE, Table, Upstream
 from trtllmd.node.fronts.gateway_processes import GatewayProcesses
-from trtllmd.node.fronts.routes import server_name
+from trtllmd.node.fronts.routes import server_name, slot_behind
 from trtllmd.node.slots import Slots
 from trtllmd.plan.model_names import claimed_names, served_names
 from trtllmd.slot.health.checker import HealthChecker
@@ -152,9 +152,8 @@ class Gateway:
         return Upstream(server.name, label, tuple(names), api_prefix(launch.spec), headers)
 
     def _launch(self, server: Server) -> Launch | None:
-        slot = self._slots.get(server.name.rpartition(".")[0])
-        launch = slot.launch if slot else None
-        return launch if launch and server_name(launch) == server.name else None
+        slot = slot_behind(server.name, self._slots)
+        return slot.launch if slot else None
 
     async def _ask_servers(self, servers: Sequence[Server]) -> None:
         """Asks new servers for their models, and reads every server's headers.

@@ -20,9 +20,10 @@ from trtllmd.common.text import printable, shorten
 from trtllmd.front.gateway import LANES, ROUTE, process_socket
 from trtllmd.front.routes import Server
 from trtllmd.gateway.table import TABLE
-from trtllmd.groups.base import Backend, Group, GroupId
+from trtllmd.groups.base import Backend, Group
 from trtllmd.node.fronts.spec import group_spec
 from trtllmd.runtimes.assemble.environment import inherited
+from trtllmd.slot.launcher import keep_no_record
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.paths import Paths
 from trtllmd.state.store import Store
@@ -114,7 +115,8 @@ class GatewayProcesses:
         logs, node = self._paths.logs(ROUTE), self._config.node
         argv = python_argv("trtllmd.gateway.server", str(socket.parent), socket.name)
         spec = await group_spec(self._labels[lane], argv, inherited(os.environ), logs, node)
-        group = await self._backend.start(spec, _needs_no_record)
+        # The next daemon finds the shim by its label, and the process ends with its shim.
+        group = await self._backend.start(spec, keep_no_record)
         process = self._newest = self._follow(lane, group)
 
         async def ends_within(seconds: float) -> bool:
@@ -151,11 +153,6 @@ class GatewayProcesses:
         process = self._running[lane] = _Process(group, server)
         self._tasks.spawn(follow)
         return process
-
-
-async def _needs_no_record(_: GroupId) -> bool:
-    """Stores nothing. The label finds the shim again, and the process ends with its shim."""
-    return False
 
 
 def _how_it_ended(group: Group) -> str:

@@ -13,6 +13,7 @@ from trtllmd.config.settings import SlotSettings
 from trtllmd.decide.goals import is_way_back
 from trtllmd.decide.ties import addresses_of
 from trtllmd.front.routes import Route, Server
+from trtllmd.node.slots import Slots
 from trtllmd.slot.copy import Copy
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import SERVING, Phase
@@ -42,6 +43,12 @@ class Front(NamedTuple):
 
 def server_name(launch: Launch) -> str:
     return f"{launch.name}.{launch.record.number}"
+
+
+def slot_behind(server: str, slots: Slots) -> Slot | None:
+    """Returns the slot whose active launch has this `server_name`, if one has."""
+    slot = slots.get(server.rpartition(".")[0])
+    return slot if slot and slot.launch and server_name(slot.launch) == server else None
 
 
 def is_routable(copy: Copy) -> bool:

@@ -30,7 +30,8 @@ from trtllmd.slot.slot import Slot
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GPU_HEALTH = get_args(GpuHealth)
-# A series that first appears at 1 is invisible to increase().
+# These start at 0, as a series that first appears at 1 is invisible to increase().
+_USUAL_CAUSES = {"unknown": 0}
 _USUAL_ENDINGS: dict[Ending, int] = {
     ("answered", 200, None): 0,
     ("answered", 500, None): 0,
@@ -54,21 +55,19 @@ class NodeMetrics(Collector):
         status = self._views.status(slots)
         yield from self._daemon(status["daemon"])
         yield from self._slots(status["slots"])
-        about = [([r.name, r.current.set_name, r.current.settings.runtime], 1) for r in slots]
+        about = [([s.name, s.current.set_name, s.current.settings.runtime], 1) for s in slots]
         yield _gauge("slot_info", "Always 1.", ["slot", "group", "runtime"], about)
         yield from self._gpus(self._views.gpus()["gpus"])
         yield from self._fronts()
         yield from self._usage()
         yield from self._sleepers(status["slots"])
         yield from self._standbys(status["slots"])
-        restarts = CounterMetricFamily(
-            "trtllmd_slot_restarts", "Automatic restarts.", labels=["slot", "cause"]
-        )
-        for slot in slots:
-            # A series that first appears at 1 is invisible to increase().
-            for cause, count in ({"unknown": 0} | slot.history.stored.restarts).items():
-                restarts.add_metric([slot.name, cause], count)
-        yield restarts
+        restarts = [
+            ([slot.name, cause], count)
+            for slot in slots
+            for cause, count in (_USUAL_CAUSES | slot.history.stored.restarts).items()
+        ]
+        yield _counter("slot_restarts", "Automatic restarts.", ["slot", "cause"], restarts)
         yield _gauge(
             "slot_probe_seconds",
             "How long the last probe took.",
@@ -79,18 +78,15 @@ class NodeMetrics(Collector):
                 for probe in (slot.health.probes if slot.health else ())
             ],
         )
-        bad = [([r.name], bool(r.health and r.health.rejections)) for r in slots]
+        bad = [([s.name], bool(s.health and s.health.rejections)) for s in slots]
         yield _gauge("slot_bad_probe", "1 if the server rejects a probe.", ["slot"], bad)
 
     def _daemon(self, daemon: DaemonJson) -> Iterator[Metric]:
         labels = [__version__, daemon["containment"], daemon["gpu_source"]]
         yield _gauge("info", "Always 1.", ["version", "containment", "gpu_source"], [(labels, 1)])
-        yield CounterMetricFamily(
-            "trtllmd_daemon_respawns", "Daemons that the keeper replaced.", daemon["respawns"]
-        )
-        yield CounterMetricFamily(
-            "trtllmd_internal_errors", "Bugs that the daemon has met.", self._node.errors.count
-        )
+        respawns, errors = daemon["respawns"], self._node.errors.count
+        yield _counter("daemon_respawns", "Daemons that the keeper replaced.", [], [([], respawns)])
+        yield _counter("internal_errors", "Bugs that the daemon has met.", [], [([], errors)])
         started = round(time.time() - daemon["uptime"])
         yield _gauge("daemon_start_time_seconds", "When the daemon started.", [], [([], started)])
         refused = self._node.reloader.was_refused
@@ -157,10 +153,8 @@ class NodeMetrics(Collector):
             "wait_seconds": ("How long they waited in all.", lambda c: c.wait_seconds),
         }
         for total, (meaning, read) in totals.items():
-            family = CounterMetricFamily(f"trtllmd_front_{total}", meaning, labels=["group"])
-            for name, one in counts.items():
-                family.add_metric([name], read(one))
-            yield family
+            rows = [([name], read(one)) for name, one in counts.items()]
+            yield _counter(f"front_{total}", meaning, ["group"], rows)
         tallies = self._node.requests.tallies
         yield from _ended_requests({name: tallies[route] for route, name in groups.items()})
 
@@ -168,21 +162,14 @@ class NodeMetrics(Collector):
         usage = self._node.requests.usage
         for total in ("requests", "input_tokens", "output_tokens") if usage else ():
             meaning = f"The {total.replace('_', ' ')} that have passed the gateway."
-            family = CounterMetricFamily(
-                f"trtllmd_gateway_{total}", meaning, labels=["key", "model"]
-            )
-            for (key, model), counts in usage.items():
-                family.add_metric([key, model], counts[total])
-            yield family
+            rows = [([key, model], counts[total]) for (key, model), counts in usage.items()]
+            yield _counter(f"gateway_{total}", meaning, ["key", "model"], rows)
 
     def _sleepers(self, slots: list[SlotJson]) -> Iterator[Metric]:
         if not (found := {s["name"]: s["on_demand"] for s in slots if s["on_demand"]}):
             return
-        wakes = CounterMetricFamily("trtllmd_slot_wakes", "Wakes.", labels=["slot", "how"])
-        for name, one in found.items():
-            for how, count in one["wakes"].items():
-                wakes.add_metric([name, how], count)
-        yield wakes
+        wakes = [([name, how], n) for name, one in found.items() for how, n in one["wakes"].items()]
+        yield _counter("slot_wakes", "Wakes.", ["slot", "how"], wakes)
         times = [([name], one["last_wake_seconds"]) for name, one in found.items()]
         yield _gauge("slot_wake_seconds", "How long its last wake took.", ["slot"], times)
         held = [([name], one["held_bytes"] or 0) for name, one in found.items()]
@@ -258,6 +245,13 @@ def scrape_host(bound: str, asked_at: str | None) -> str | None:
     """
     from_afar = asked_at is not None and not ip_address(asked_at).is_loopback
     return None if from_afar and ip_address(bound).is_loopback else reach(bound, asked_at)
+
+
+def _counter(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:
+    family = CounterMetricFamily(f"trtllmd_{name}", meaning, labels=labels)
+    for values, number in rows:
+        family.add_metric(values, number)
+    return family
 
 
 def _gauge(name: str, meaning: str, labels: list[str], rows: Rows) -> Metric:

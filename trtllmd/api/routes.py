@@ -196,10 +196,8 @@ class Routes:
         return await self._stream(request, lines)
 
     async def _command(self, request: web.Request) -> web.Response:
-        asked, verb = (
-            await asks.body(request, asks.Selection),
-            cast(Verb, request.match_info["verb"]),
-        )
+        asked = await asks.body(request, asks.Selection)
+        verb = cast(Verb, request.match_info["verb"])
         slots = self._selected(asked)
         if asked.all and verb == "restart":  # A slot that someone stopped stays stopped.
             slots = [slot for slot in slots if slot.wanted]
@@ -212,10 +210,8 @@ class Routes:
         return web.json_response(self._views.results(results))
 
     async def _sleep_or_wake(self, request: web.Request) -> web.Response:
-        asked, awake = (
-            await asks.body(request, asks.Selection),
-            request.match_info["verb"] == "wake",
-        )
+        asked = await asks.body(request, asks.Selection)
+        awake = request.match_info["verb"] == "wake"
         slots = self._selected(asked)
         if asked.all:
             slots = [slot for slot in slots if slot.blueprint.settings.on_demand and slot.wanted]
@@ -235,7 +231,7 @@ class Routes:
 
     async def _wait(self, request: web.Request) -> web.Response:
         asked = await asks.body(request, asks.Selection)
-        slots = [r for r in self._selected(asked) if r.wanted or not asked.all]
+        slots = [slot for slot in self._selected(asked) if slot.wanted or not asked.all]
         with self._waiters:
             results = await self._node.commands.wait(slots, asked.timeout)
         return web.json_response(self._views.results(results))

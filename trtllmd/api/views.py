@@ -314,9 +314,9 @@ class Views:
     def gpus(self) -> GpusJson:
         watch, pool = self._node.gpus, self._node.gpus.pool()
         owners: dict[str, dict[str, None]] = {}
-        for slot in self._node.slots.copies():
-            for gpu in _gpus_of(slot):
-                owners.setdefault(gpu.uuid, {})[slot.name] = None
+        for copy in self._node.slots.copies():
+            for gpu in _gpus_of(copy):
+                owners.setdefault(gpu.uuid, {})[copy.name] = None
         named = dict.fromkeys([*owners, *watch.cordons])
         gone = [AssignedGpu(index=None, uuid=uuid) for uuid in named if uuid not in pool.devices]
         devices = [*pool.devices.values(), *gone]
@@ -436,15 +436,15 @@ def _flapping(slot: Slot) -> FlappingJson | None:
     return {"failed": failed, "of": total, "rate": failed / total}
 
 
-def _gpus_of(slot: Copy) -> tuple[AssignedGpu, ...]:
+def _gpus_of(copy: Copy) -> tuple[AssignedGpu, ...]:
     """Returns the copy's GPUs. An on-demand slot has none while it is asleep or down."""
-    has_none = slot.phase in (*ASLEEP, Phase.STOPPED, Phase.FAILED)
-    return () if has_none and slot.blueprint.settings.on_demand else slot.current.assignment.gpus
+    has_none = copy.phase in (*ASLEEP, Phase.STOPPED, Phase.FAILED)
+    return () if has_none and copy.blueprint.settings.on_demand else copy.current.assignment.gpus
 
 
 def _gpu_name(gpu: AssignedGpu) -> GpuNameJson:
     return {"index": gpu.index, "uuid": gpu.uuid}
 
 
-def _ports(slot: Copy) -> dict[str, int | None]:
-    return {"http": None, "grpc": None, "metrics": None, **slot.current.assignment.ports}
+def _ports(copy: Copy) -> dict[str, int | None]:
+    return {"http": None, "grpc": None, "metrics": None, **copy.current.assignment.ports}

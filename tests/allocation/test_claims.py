@@ -1,7 +1,7 @@
 """The ledger of GPUs and ports."""
 
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
-from trtllmd.allocation.claims import Claim, Claims, Kind, promised
+from trtllmd.allocation.claims import Claims, Kind, promised
 from trtllmd.common.record import changed
 
 GIB = 2**30
@@ -18,9 +18,9 @@ def in_the_way(claims, wanted, memory=None):
 
 def test_two_fit_on_a_card_where_three_do_not():
     claims = Claims(lambda _: 24 * GIB)
-    claims.add(Claim("a", 0, Kind.HELD, on(0), 10 * GIB))
+    claims.put("a", 0, Kind.HELD, on(0, shared=True, memory=10 * GIB))
     assert in_the_way(claims, on(0), 10 * GIB) == []
-    claims.add(Claim("b", 0, Kind.PLANNED, on(0), 10 * GIB))
+    claims.put("b", 0, Kind.PLANNED, on(0, shared=True, memory=10 * GIB))
     assert (in_the_way(claims, on(0), 10 * GIB), in_the_way(claims, on(0), 4 * GIB)) == (
         ["a", "b"],
         [],
@@ -30,9 +30,9 @@ def test_two_fit_on_a_card_where_three_do_not():
 def test_a_copy_that_holds_what_it_is_promised_counts_once():
     claims = Claims()
     for kind in (Kind.HELD, Kind.PLANNED):
-        claims.add(Claim("a", 0, kind, on(0), 40 * GIB))
+        claims.put("a", 0, kind, on(0, shared=True, memory=40 * GIB))
     assert in_the_way(claims, on(0), 40 * GIB) == []
-    claims.add(Claim("a", 1, Kind.BESIDE, on(0), GIB))
+    claims.put("a", 1, Kind.BESIDE, on(0, shared=True, memory=GIB))
     assert in_the_way(claims, on(0), 40 * GIB) != []
 
 

@@ -28,7 +28,6 @@ class Claim:
     lane: int
     kind: Kind
     assignment: Assignment
-    memory: int | None  # The bytes on each of its GPUs. None is the whole card.
 
 
 # It selects the claims that count in one question to the ledger.
@@ -36,6 +35,7 @@ ClaimFilter = Callable[[Claim], bool]
 
 
 def memory_of(assignment: Assignment) -> int | None:
+    """Returns the bytes that it takes on each of its GPUs, or None for the whole card."""
     return (assignment.memory or _UNDECLARED_SHARE) if assignment.shared else None
 
 
@@ -64,12 +64,9 @@ class Claims:
             for resource in _resources(old.assignment):
                 del self._on[resource][old]
         if assignment:
-            self.add(Claim(slot, lane, kind, assignment, memory_of(assignment)))
-
-    def add(self, claim: Claim) -> None:
-        self._claims[claim.slot, claim.lane, claim.kind] = claim
-        for resource in _resources(claim.assignment):
-            self._on.setdefault(resource, {})[claim] = None
+            new = self._claims[slot, lane, kind] = Claim(slot, lane, kind, assignment)
+            for resource in _resources(assignment):
+                self._on.setdefault(resource, {})[new] = None
 
     def in_the_way(self, wanted: Assignment, counts: ClaimFilter) -> list[Claim]:
         """Returns the claims that count and hold a wanted port, or leave a wanted GPU too full."""
@@ -97,9 +94,10 @@ class Claims:
         capacity = self._capacity(uuid)
         copies: dict[str, dict[int, int]] = {}
         goals: dict[str, int] = {}
-        # A copy needs its memory once, however it claims it. A goal's place is one copy's.
+        # A copy counts once, however many claims it has. A goal's claims stand for one of its
+        # slot's copies, so they count only where they ask for more than the copies do.
         for one in filter(counts, self._on.get(uuid, ())):
-            lanes, memory = copies.setdefault(one.slot, {}), one.memory or capacity
+            lanes, memory = copies.setdefault(one.slot, {}), memory_of(one.assignment) or capacity
             if one.kind in (Kind.TARGET, Kind.WAY_BACK):
                 goals[one.slot] = max(goals.get(one.slot, 0), memory)
             else:

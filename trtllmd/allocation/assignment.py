@@ -23,14 +23,14 @@ class Assignment(Record):
     shared: bool = False
     # These are set only for a slot that declares its bytes on each GPU.
     memory: int | None = None
-    card_memory: int | None = None  # It is that of the smallest of its GPUs.
+    card_memory: int | None = None  # This is the size of the smallest of its GPUs.
     free_memory: int | None = None  # So much was free on each when this launch began.
     # If set, `gpus` are those of its last wake, and other on-demand slots may have them too.
     on_demand: bool = False
     visible_devices: str = ""  # the value of CUDA_VISIBLE_DEVICES
-    ports: dict[str, int] = {}  # name: the first port of its run
-    port_counts: dict[str, int] = {}  # only runs longer than one
-    cpus: tuple[int, ...] = ()  # empty: inherit the daemon's
+    ports: dict[str, int] = {}  # This gives the first port of each named run.
+    port_counts: dict[str, int] = {}  # It has only the runs of more than one port.
+    cpus: tuple[int, ...] = ()  # With none, the slot has the daemon's CPUs.
     shm_prefix: str = ""
     tmp_dir: str = ""  # on tmpfs
     # These two are on disk. Both are empty for a launch that has to do without.

@@ -20,7 +20,7 @@ Gpus = tuple[AssignedGpu, ...]
 class Placement:
     gpus: Gpus = ()
     unplaced: str = ""
-    severity: Severity = Severity.WARNING  # of `unplaced`
+    severity: Severity = Severity.WARNING  # This is how `unplaced` is reported.
 
 
 def place_gpus(
@@ -33,8 +33,8 @@ def place_gpus(
 ) -> dict[str, Placement]:
     """Returns each slot's GPUs. Of two equal requests, the one that comes first wins.
 
-    `avoided` names GPUs that no count is met from if it can be helped, the largest set first. An
-    on-demand slot that is on the GPUs of one of the `lenders` may stay there.
+    A slot that asks for a number of GPUs gets none of the `avoided` sets if that can be helped; the
+    largest set comes first. An on-demand slot may stay on the GPUs of one of the `lenders`.
     """
     always = [request for request in requests if not request.on_demand]
     on_demand = [request for request in requests if request.on_demand]
@@ -68,7 +68,8 @@ class _Placer:
         self._previous = previous
         self._holdings = Holdings(pool)
         self._held: dict[str, Gpus] = {}
-        # Cards that have not even given a UUID, and the slots that are short of one of them.
+        # `_mute` has the cards that have not even given a UUID, and `_short` the slots that must
+        # wait for one of them.
         self._mute: dict[int | str, str] = {
             card.index: f"GPU {card.index} {no_answer(card)}"
             for card in pool.inventory.gpus
@@ -176,7 +177,7 @@ class _Placer:
         return Placement(gpus, f"{cause}; give one of them other gpus")
 
     def _mover_on(self, gpu: AssignedGpu) -> Request | None:
-        """Returns a slot that may have moved to this GPU, unless an edit has filled it."""
+        """Returns a slot that may have moved to this GPU, or None if an edit has filled the GPU."""
         holders = self._holdings.holders(gpu)
         if not all(map(self._is_as_before, holders)):
             return None

@@ -24,7 +24,7 @@ class Holdings:
         self._sound = {gpu.uuid for gpu in self._allowed if not pool.trouble(gpu)}
         self._cards = {pool.cards[uuid].index: pool.cards[uuid] for uuid in self._sound}
         self._flat = not any(gpu.peers or gpu.numa_node is not None for gpu in self._cards.values())
-        # These are the indices that a count can be met from.
+        # A slot that asks for a number of GPUs can have those with these indices.
         self.free = sorted(self._cards)
         self._shared: list[int] = []
         self._declared: dict[str, int] = defaultdict(int)
@@ -34,7 +34,7 @@ class Holdings:
         return list(self._holders[gpu.uuid].values())
 
     def obstacle(self, request: Request, gpu: AssignedGpu) -> Request | None:
-        """Returns a slot that keeps `request` off this GPU. That is itself if it is too large."""
+        """Returns a slot that keeps `request` off this GPU, or `request` if it is too large."""
         holders = self._holders[gpu.uuid].values()
         if (first := next(iter(holders), None)) and not (first.shared and request.shared):
             return first
@@ -120,7 +120,7 @@ class Holdings:
         free = self.free
         if size:
             free = [index for index in free if self._left(self._cards[index].uuid) >= size]
-        # A share in a server's own flags refuses nothing, but is kept to if it can be.
+        # The shares in servers' own flags rule out no card, but a card that they fit on is better.
         within = (by_spare[spare] for spare in sorted(by_spare) if spare >= 0)
         beyond = (by_spare[spare] for spare in sorted(by_spare, reverse=True) if spare < 0)
         return [*within, free, *beyond]

@@ -41,7 +41,7 @@ class Contender:
     is_awake: bool = False
     is_leaving: bool = False  # It takes no new request.
     stays_until: float = math.inf
-    idle_since: float | None = None  # None: busy
+    idle_since: float | None = None  # This is None while it is busy.
     idle_limit: float = math.inf
 
 
@@ -117,7 +117,7 @@ def take_turns(
         for gpu in (gpu for gpu in pool if gpu not in slot.shuns):
             ahead = claims.get(gpu, [])
             offer = _offer(slot, cards.get(gpu, Card()), ahead, holders[gpu], now)
-            # Whoever leaves a card makes room for the first that waits there, and for no other.
+            # Only the first slot that waits for a card may have others put to sleep for it.
             if offer and not (offer.leavers and any(one.name in turns.waits for one in ahead)):
                 offers[gpu] = offer
         return offers

@@ -63,7 +63,7 @@ class LogSource(_Source):
         self.slot, self._slot, self._query = os.path.basename(folder.path), slot, query
         self._withheld = Withheld(folder.path, last_withheld)
         self.unsent: deque[LogLine] = deque()
-        self._left_at: dict[int, Position] = {}  # where it stopped in each launch that it left
+        self._left_at: dict[int, Position] = {}  # This is where it left each launch's log.
 
     async def open(self, cursor: Position | None) -> None:
         path, query, slot = self._folder.path, self._query, self._slot

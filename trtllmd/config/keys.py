@@ -40,7 +40,7 @@ class Entries:
 class Key:
     takes: ValueType | Section | Entries
     about: str
-    runtimes: tuple[str, ...] = ()  # empty: every runtime
+    runtimes: tuple[str, ...] = ()  # With none, the key applies to every runtime.
 
     def applies_to(self, runtime: str) -> bool:
         return not self.runtimes or runtime in self.runtimes

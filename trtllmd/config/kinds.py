@@ -30,7 +30,7 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 
 @dataclass(frozen=True, eq=False)
 class ValueType:
-    schema: Schema  # for editors: the usual spellings, where `parse` may take more
+    schema: Schema  # This tells editors the usual spellings. `parse` may take more.
     parse: Parse
 
 

@@ -124,7 +124,7 @@ def _read_node(main: Document, problems: list[Problem]) -> Values:
     if set(lists) <= given and (both := set(node[lists[0]]) & set(node[lists[1]])):
         reader.refuse(("node", lists[1]), f"XID {min(both)} is in {lists[0]} too. Keep it in one.")
     for name, other in (lists, lists[::-1]):
-        if name in given and other not in node:  # an XID put in one list leaves the other
+        if name in given and other not in node:  # A listed XID leaves the other list's default.
             default = NodeSettings.model_fields[other].default
             node[other] = tuple(xid for xid in default if xid not in node[name])
     node = {f"{kind}_dir": default_folder(kind) for kind in ("runtime", "state", "log")} | node

@@ -10,7 +10,8 @@ from trtllmd.common.redact import MASK, SHORTEST_SECRET, Redactor
 from trtllmd.config.secret_values import secrets_of
 from trtllmd.config.settings import SlotSettings
 
-Place = tuple[str, str, int]  # a dotted key, the word before the secret, and which of those
+# A secret is found again by its dotted key, the word before it, and its number if those repeat.
+Place = tuple[str, str, int]
 _SEAL = re.compile("<secret:([0-9a-f]+)>")
 
 

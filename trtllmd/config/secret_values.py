@@ -16,7 +16,8 @@ class KnownSecrets:
     def __init__(self, environ: Mapping[str, str], earlier: Iterable[str] = ()) -> None:
         """`earlier` are the secrets that the last daemon knew."""
         self._environ = environ
-        self.certain = secrets_of((), environ)  # without what merely stands in an env_file
+        # `certain` lacks the values that count as secrets only because an env_file has them.
+        self.certain = secrets_of((), environ)
         self.values = {*self.certain, *earlier}
         self.redactor = Redactor(self.values)
 

@@ -19,15 +19,16 @@ class Demand:
 
     last_active: float  # This is when the slot last had work, or was asked for.
     is_busy: bool = True
-    work: int = 0
+    work: int = 0  # This is its front's last count of requests that are not passive.
     waiting: int = 0
     asked_since: float | None = None
-    wake_wished: bool = False  # An operator has run `wake`, or for the next field `sleep`.
+    # These two say that an operator has run `wake` or `sleep`, and that has yet to come true.
+    wake_wished: bool = False
     sleep_wished: bool = False
     is_test: bool = False  # It was woken only to try a new version, and no one has asked since.
     serving_since: float | None = None
     closed_since: float | None = None  # Its front has sent it nothing new since then.
-    tries_to_empty: int = 0  # It has had to open again so often since it began to serve.
+    tries_to_empty: int = 0  # This counts how often it had to open again before it was empty.
 
     def note_wish(self, *, awake: bool) -> None:
         self.wake_wished, self.sleep_wished = awake, not awake

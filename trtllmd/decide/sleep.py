@@ -31,7 +31,7 @@ class Schedule:
         on_demand = (copy for copy in world.actives() if copy.blueprint.settings.on_demand)
         self._slots = {copy.slot: copy for copy in on_demand if copy.slot in world.demands}
         tried = (s for g in world.goals.values() if g.stage == "forward" for s in g.on_trial)
-        # A version that fell asleep would pass unproven.
+        # These must stay awake until they have passed, or their change would end with no proof.
         self._on_trial = {
             slot
             for slot in tried
@@ -114,7 +114,7 @@ class Schedule:
         return None
 
     def _crowded_out(self) -> str | None:
-        """Returns a slot that is about to launch with too little room beside another's turn.
+        """Returns a slot that is about to launch where an awake neighbour leaves too little room.
 
         A reload or a cordon can cause that.
         """
@@ -214,7 +214,7 @@ class Schedule:
         return copy.slot in self._untested and self._world.demands[copy.slot].asked_since is None
 
     def _explained(self, name: str, wait: Wait) -> Wait:
-        """Adds to a wait for a usable GPU the slot that has taken the sleeper's own."""
+        """Returns the wait, naming the slot that has taken the sleeper's GPU if none is usable."""
         if wait.cause is not Cause.NO_GPU:
             return wait
         holders = self._world.claims.in_the_way(
@@ -254,7 +254,7 @@ class Schedule:
             )
             return [gpu.uuid for gpu in gpus if not (pool.withheld(gpu) or pool.trouble(gpu))]
 
-        # No count is met from MIG instances, so the slots on those take turns among themselves.
+        # Only a slot that names a MIG instance gets one, so such slots take turns among themselves.
         pinned = {gpu for one in contenders if one.is_pinned for gpu in one.home}
         parts = [uuid for uuid in pinned if uuid in pool.devices and pool.devices[uuid].parent]
         whole = [uuid for uuid, card in pool.cards.items() if not card.mig]
@@ -348,7 +348,7 @@ class Schedule:
 
 
 def _memory_in_turn(copy: CopyView) -> int | None:
-    """A slot that restarts with another size must fit with both."""
+    """Returns the bytes that it takes of each GPU: the larger, if it restarts with another size."""
     sizes = [memory_of(one.assignment) for one in (copy.current, copy.blueprint)]
     if not copy.lifecycle.is_awake:
         return sizes[0]

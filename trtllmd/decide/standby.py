@@ -105,7 +105,8 @@ class _Standby:
         """Returns the next step towards a sleeping standby, or notes why there is none."""
         if self._attempts is None:
             return self._wake()
-        # This copy is to serve, and the last daemon may have let it, so no request may end it.
+        # The new copy is to serve. This comes before the interruptions, as under the last daemon
+        # it may have taken requests already.
         if self._standby and self._standby.is_proven and self._fills_card():
             return Promote(self._name, self._standby.lane, keeps_old=True)
         is_asked = is_building or self._attempts.is_wished
@@ -192,7 +193,7 @@ class _Standby:
             return "the last one is still ending"
         if building := next(filter(self._is_building, self._replicas()), None):
             return f"it loads after that of {building.slot}"
-        # Servers go to sleep one at a time, and a request could not take this one out of that line.
+        # Servers go to sleep one at a time, and one that waits for that could not serve a request.
         copies = (copy for own in world.slots.values() for copy in own)
         if other := next((copy for copy in copies if copy.phase is Phase.SUSPENDING), None):
             return f"it loads after a copy of {other.slot} has gone to sleep"
@@ -213,7 +214,7 @@ class _Standby:
         return f"it loads after {format_duration(QUIET_SPELL)} with no request"
 
     def _for_other_loads(self) -> str | None:
-        """Under `max_parallel_starts`, a standby keeps no slot from its turn."""
+        """Says which slot waits under `max_parallel_starts`, as a standby must not hold one up."""
         queued = (one for one in self._world.starting if one.lifecycle.awaits_turn)
         waiter = next(queued, None) if self._world.node.max_parallel_starts else None
         return f"{waiter.slot} must load first" if waiter else None
@@ -271,7 +272,7 @@ class _Standby:
         for other in self._world.slots[self._name][1:]:
             is_there = other.has_group and other.phase is not Phase.SUSPENDED
             is_passing = other.borrows_gpus or other.phase in (*ENDING, Phase.LOADING)
-            # The wake reports a process that can't be killed, which nothing here would.
+            # A process that can't be killed is not waited for here, so that the wake reports it.
             is_passing &= other.phase is not Phase.STUCK
             if is_there and is_passing and own & other.current.assignment.gpu_ids:
                 return None

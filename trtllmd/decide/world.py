@@ -28,7 +28,7 @@ class CopyView:
     proof: Proof
     has_group: bool
     fits_aim: bool  # It could take what its goal aims at without a restart.
-    requests: int | None  # It still has so many from its front. This is None while it may get more.
+    requests: int | None  # This counts its requests from a front. It is None while more may come.
     is_pulling: bool = False  # Its image or model is on its way.
     keeps_card: bool = False  # It is loading on a shared card, and gives way to no one.
     stands_aside: bool = False  # It is the active one, and sleeps for another copy of its slot.

@@ -274,9 +274,9 @@ def render(
             _endpoint(one, one.backend in bound, tag, most_clients, edition) for one in endpoints
         )
 
-    lasting = text([replace(one, servers={}) for one in endpoints], "", is_moving=False)
+    fixed_part = text([replace(one, servers={}) for one in endpoints], "", is_moving=False)
     listeners = (one.listener for one in endpoints if one.listener and one.backend in bound)
-    shape = Shape(digest("".join([*scripts, lasting])), frozenset(listeners), tag)
+    shape = Shape(digest("".join([*scripts, fixed_part])), frozenset(listeners), tag)
     return Config(
         f"global\n    description {shape}\n\n{text(endpoints, tag, is_moving)}",
         shape,

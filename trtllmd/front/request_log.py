@@ -132,7 +132,7 @@ def _line(answer: str, duration: str, *, is_room: bool) -> str:
 
 
 def parse(line: str) -> Request | None:
-    """Returns None for HAProxy's own messages, and for a line that a room's continues."""
+    """Returns the line's request, or None if it has none or a later line tells of that one."""
     if not (match := _LINE.fullmatch(line)):
         return None
     ended, section, protocol, route, client, server, code, grpc, *rest = match.groups()

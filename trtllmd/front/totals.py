@@ -83,7 +83,7 @@ def _totals(worker: Worker, before: Totals) -> Totals:
         totals[route_of(server)].update(errors=errors)
     for route, (refused, waits, wait_ms) in worker.queues.items():
         totals[route].update(refused=refused, waits=waits, wait_ms=wait_ms)
-    if worker.version < (2, 8):  # later ones count these in eresp
+    if worker.version < (2, 8):  # Later releases count these in eresp.
         for route, broken in worker.broken.items():
             totals[route].update(errors=broken)
         for backend, readings in worker.backends.items():

@@ -13,7 +13,7 @@ from trtllmd.front.master import Master, Unsettled
 # `show info` comes last, so an answer that has its fields is whole.
 _QUESTIONS = (
     "show stat",
-    "show stat -1 2 -1",  # the backends again
+    "show stat -1 2 -1",  # This reads the backends a second time.
     f"show map {MAP}",
     "show table rooms",
     "show table work",
@@ -168,7 +168,7 @@ def corrections(
                 yield f"enable server {server}"
     for route in sorted({route_of(backend) for backend in worker.backends}):
         yield from enter(route, entries.get(route, _REMOVED))
-    # A key that no longer holds is gone before an answer changes.
+    # Entries are deleted first, so that a revoked API key never gets a new answer.
     for key in filter(passive.is_entry, worker.entries):
         if key not in entries:
             yield f"del map {MAP} {key}"

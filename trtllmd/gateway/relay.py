@@ -86,7 +86,7 @@ class Relay:
         self._request, self._body, self._fields, self._record = request, body, fields, record
         self._folder, self._sessions, self._affinity = folder, sessions, affinity
         self._pauses = list(reversed(_PAUSES))
-        self._visited: set[str] = set()  # These are the routes that have counted it.
+        self._visited: set[str] = set()  # These fronts have counted the request already.
 
     async def run(self) -> web.StreamResponse:
         """Sends the request to a server, and passes its answer on.
@@ -121,7 +121,7 @@ class Relay:
     async def _wait(self) -> web.StreamResponse | None:
         """Waits at the front with no body, which stays here. Returns the front's refusal, if any.
 
-        Only a server that is up tells which name and key the request needs.
+        The request itself can't go yet, as its name and key depend on the server that comes up.
         """
         began, route, headers = time.monotonic(), self._record.route, self._headers({})
         headers.update({SEND_TO: KNOCK, "Content-Length": "0"})

@@ -70,7 +70,7 @@ class NodeAdmission:
             await self._news.setdefault(copy, Pulse()).wait()
             return
         self._wake(*self._cards.leave(copy))
-        if holder:  # On a shared card, the room may come from another than this one.
+        if holder:  # On a shared card another copy may make the room, so it looks again soon.
             timeout = _MIN_PAUSE if copy.blueprint.assignment.shared else None
             await self._news.setdefault(holder, Pulse()).wait(timeout)
         else:

@@ -31,7 +31,7 @@ class CardQueue:
     def __init__(self, is_asked_for: Callable[[str], bool]) -> None:
         """`is_asked_for` says whether a request waits for this on-demand slot."""
         self._is_asked_for = is_asked_for
-        # By card, these copies are in line or at work.
+        # By card, these copies wait for their turn there, or are changing its free memory.
         self._on: dict[str, dict[Copy, None]] = defaultdict(dict)
         self._cards: dict[Copy, frozenset[str]] = {}
         self._line: dict[Copy, None] = {}

@@ -109,7 +109,8 @@ class Gate:
 
     def holder_in_the_way(self, copy: Copy) -> Copy | None:
         active = self._slots[copy.name].active if copy.borrows_gpus else None
-        if active and active.held and active.held.gpus:  # Room on a shared card may be another's.
+        # A borrower waits for its own slot's copy, as free room on a shared card may be another's.
+        if active and active.held and active.held.gpus:
             return active
         held = self._claims.in_the_way(copy.blueprint.assignment, lambda one: one.kind is Kind.HELD)
         copies = (self._slots[one.slot].copy_in(one.lane) for one in held)

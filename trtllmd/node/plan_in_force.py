@@ -37,11 +37,11 @@ class PlanInForce:
         self._run, self._boot_id = stored.run, stored.boot_id
         self._path = in_force_path(stored.node.runtime_dir)
         self.blueprints = dict(stored.blueprints)
-        self.drift = dict(stored.drift)  # why a slot's config on disk is not the one that runs
+        self.drift = dict(stored.drift)  # This says why a slot does not run its config on disk.
         self.route_names = stored.routes
         self.warning, self.was_refused = stored.warning, stored.was_refused
         self.goals: dict[str, Goal] = {}
-        self.set_of: dict[str, str] = {}  # by slot, the name of its goal
+        self.set_of: dict[str, str] = {}  # This gives the name of each slot's goal.
         self._listeners: list[Callable[[], None]] = []
         for name, goal in stored.goals.items():
             self.set_goal(name, goal)

@@ -39,12 +39,12 @@ class Context:
     environ: Mapping[str, str] = field(default_factory=dict)
     known: Mapping[str, Survey] = field(default_factory=dict)  # each slot's last survey
     running: Mapping[str, Blueprint] = field(default_factory=dict)
-    reserved_ports: Mapping[int, str] = field(default_factory=dict)  # port: its owner
+    reserved_ports: Mapping[int, str] = field(default_factory=dict)  # Each has its owner's name.
     # These GPUs are left alone if possible. Each set is tried before the next, smaller one.
     avoided: Sequence[frozenset[str]] = ()
     # On-demand slots may borrow the GPUs of these, as they are stopped.
     lenders: Collection[str] = ()
-    # Only these slots' slow surveys are worth a wait. None means all.
+    # Only these slots' surveys are waited for if they are slow. None means all.
     awaited: Collection[str] | None = None
     # Only these slots give up the commit that they have for a newer one. None means all.
     refreshed: Collection[str] | None = None
@@ -139,14 +139,14 @@ def _look_at_all(slots: Mapping[str, SlotSettings], node: NodeSettings, context:
     for name, slot in slots.items():
         call = calls[name] = Call(name, partial(_look_at, slot, node, context))
         slow = slow or not call.ends_within(_SLOW_SURVEY)
-    looks, timeout, glance = {}, _SURVEY_TIMEOUT, _SLOW_SURVEY
+    looks, timeout, short_timeout = {}, _SURVEY_TIMEOUT, _SLOW_SURVEY
     for name, call in calls.items():
         slot, known = slots[name], context.known.get(name)
         is_awaited = context.awaited is None or name in context.awaited
         try:
-            looks[name] = call.result(timeout if is_awaited else glance)
+            looks[name] = call.result(timeout if is_awaited else short_timeout)
         except Hung:
-            survey, glance = blind_survey(slot, node), 0
+            survey, short_timeout = blind_survey(slot, node), 0
             timeout = 0 if is_awaited else timeout
             survey = known if known and known.facts.source == survey.facts.source else survey
             message = f"{survey.facts.source or slot.workdir}, or another of its files, does not "

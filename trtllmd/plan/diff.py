@@ -38,7 +38,7 @@ _WRITTEN_AS = {"front.gateway_port": "gateway", "front.aliases": "aliases"}
 class Change:
     slot: str
     kind: ChangeKind
-    keys: tuple[str, ...] = ()  # dotted keys that caused it
+    keys: tuple[str, ...] = ()  # These dotted keys have caused it.
 
 
 def compare(old: Blueprint | None, new: Blueprint | None) -> Change:
@@ -101,7 +101,8 @@ def _restart_keys(old: Blueprint, new: Blueprint, edited: tuple[str, ...]) -> tu
         model_key = new.runtime().model_key if path in new.survey.facts.folders else None
         causes.append(model_key or "args")
 
-    # The rest shows in the launch itself, once all that restarts nothing is made equal.
+    # Any other cause shows as a difference between the two launches. What needs no restart is
+    # first made equal in both.
     settings = changed(new.settings, stop_timeout=old.settings.stop_timeout)
     survey = _comparable_survey(old, new)
     was = old.spec()

@@ -31,7 +31,7 @@ class HubSource(NamedTuple):
 
 
 def hub_source(runtime: Runtime, environ: Mapping[str, str]) -> HubSource | None:
-    """Returns None for a model that is not on the hub, or that only its server can fetch."""
+    """Returns what to ask the hub for, or None for a path or what only the server can fetch."""
     slot = runtime.settings
     # A wrapper may lead to another file system, with a cache and a token of its own.
     is_wrapped = slot.wrapper and not slot.container

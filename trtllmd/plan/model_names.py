@@ -1,6 +1,5 @@
 """The names of a slot's model, as far as its config tells them."""
 
-import itertools
 import os
 from collections.abc import Sequence
 
@@ -37,12 +36,4 @@ def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
 def _named_in(argv: Sequence[str], runtime: str, variable: str) -> list[str]:
     if runtime == "llama-cpp":
         return [*filter(None, (options.last(argv, "--alias", "-a") or variable).split(","))]
-    return [*filter(None, values(argv, *_NAME_FLAGS))]
-
-
-def values(argv: Sequence[str], *flags: str) -> list[str]:
-    """Returns the words that the last of these flags takes, as argparse does for a list."""
-    for option in reversed([*options.find(argv, *flags)]):
-        rest = argv[option.span.stop :] if len(option.span) > 1 else ()
-        return [option.value, *itertools.takewhile(lambda word: not word.startswith("-"), rest)]
-    return []
+    return [*filter(None, options.last_list(argv, *_NAME_FLAGS))]

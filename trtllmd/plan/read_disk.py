@@ -37,7 +37,7 @@ def blind_survey(slot: SlotSettings, node: NodeSettings) -> Survey:
     """Returns the survey as far as it is known without the disk."""
     runtime = runtime_for(slot, ModelFacts())
     facts = ModelFacts(source=runtime.model_source)
-    if slot.container:  # the programs are the image's
+    if slot.container:  # Its programs are in the image, and are not looked for on the host.
         return Survey(facts=facts, executable=runtime.executables[0])
     return Survey(facts=facts, executable=runtime.executables[-1], mpirun=node.mpirun)
 
@@ -77,7 +77,7 @@ def take_survey(
     # Facts that can't be read now would change the slot's size, and so move GPUs.
     unread = problems and not (facts.models or facts.parallelism)
     is_damaged = not complete
-    if last and slot.container and facts.models:  # What they name may be in the image.
+    if last and slot.container and facts.models:  # A file that the host lacks may be in the image.
         is_wrong = any(problem.severity is Severity.ERROR for problem in problems)
         is_damaged = is_wrong or (is_damaged and not _sized(last) <= _sized(facts))
     if last and (is_damaged or unread or _unreadable(facts) & _readable_llms(last, facts)):
@@ -161,7 +161,7 @@ class _Host:
                 yield Problem(message, key=key, severity=Severity.ABSENT)
 
     def missing_hooks(self) -> Iterator[Problem]:
-        """These are only warnings, because a hook must never keep its server from starting."""
+        """Warns of each hook that can't run. It is no error, as the server must still start."""
         hooks = self._slot.hooks
         for key, argv in {"on_event": hooks.on_event, "post_stop": hooks.post_stop}.items():
             if argv and not (mentioned(name := self._named(argv[0])) or self._find(name)):

@@ -37,9 +37,9 @@ class ServerTraits:
     # It compiles kernels with tools such as ninja, which pip has installed beside it.
     uses_own_tools: bool = False
     spawns: bool = False  # it starts workers with MPI_Comm_spawn
-    leaves_job: bool = False  # it forgets mpirun first, and so starts a launcher of its own
+    leaves_job: bool = False  # It drops mpirun's variables, and starts a launcher of its own.
     env: dict[str, str] = field(default_factory=dict)
-    default_env: dict[str, str] = field(default_factory=dict)  # the daemon's own values win
+    default_env: dict[str, str] = field(default_factory=dict)  # Inherited values overrule these.
     caches: dict[str, str] = field(default_factory=dict)  # a variable, and its folder's name
     shm_bytes: int = 0
     links: dict[str, str] = field(default_factory=dict)

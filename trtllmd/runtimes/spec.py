@@ -19,10 +19,10 @@ class InferenceProbe:
     path: str
     body: str | None  # JSON to POST; without one, a GET
     expect: str | None
-    guessed: bool  # a default of ours, not the operator's
+    guessed: bool  # It is a default of ours, and not the operator's.
     # It is tried if the server rejects this one.
     fallback: "InferenceProbe | None" = field(default=None, repr=False)
-    stricter: "InferenceProbe | None" = field(default=None, repr=False)  # It is tried before.
+    stricter: "InferenceProbe | None" = field(default=None, repr=False)  # It is tried first.
     # It is a well-formed request of OpenAI's API, and we can read the numbers in its reply.
     is_standard: bool = field(default=False, repr=False)
     # A sound server that can't serve this form may say so with a 5xx, so the next is tried too.
@@ -133,7 +133,7 @@ class ContainerSpec:
     engine: tuple[str, ...]
     name: str  # LAUNCH stands in it for the launch's number.
     folder: str  # in tmp_dir; the container has it at CONTROL_FOLDER
-    options: int  # so many words of `argv` are ours, and may hold LAUNCH and MARK
+    options: int  # LAUNCH and MARK are filled in only in this many first words of `argv`.
     needed_folders: tuple[str, ...] = ()  # These are made on the host if they are not there.
 
 

@@ -38,8 +38,8 @@ class Disk:
         self._roots: dict[str, FolderCalls] = {}
         # By lane or by cache, each removal under way has a flag here that calls it off.
         self._removals: dict[str, dict[asyncio.Task[None], threading.Event]] = {}
-        self._users: dict[str, Assignment] = {}  # by lane, the copies that run or are starting
-        self._unwanted: set[str] = set()  # the caches that go once their last user has gone
+        self._users: dict[str, Assignment] = {}  # By lane, these copies run or are starting.
+        self._unwanted: set[str] = set()  # These caches go once their last user has gone.
         # By cache, these compile folders are to be dropped. Until they are, launches are cold.
         self._spoiled: dict[str, Sequence[str]] = {}
 
@@ -88,7 +88,7 @@ class Disk:
         limit = self._config.node.cache_max_size
 
         async def clear(called_off: CalledOff) -> None:
-            while is_short() and not called_off():  # It would find nothing, and take that for done.
+            while is_short() and not called_off():  # With no descriptors, a sweep finds nothing.
                 await asyncio.sleep(_WHILE_SHORT)
             mounts = await in_thread(self._backend.sweep, assignment, called_off)
             if await self._answers(assignment):
@@ -127,7 +127,7 @@ class Disk:
 
         async def remove(folders: Sequence[str], _: CalledOff) -> None:
             for folder in folders if await self._answers(assignment) else ():
-                self._report(slot, await in_thread(disk_folders.remove, folder, bool))
+                self._report(slot, await in_thread(disk_folders.remove, folder, lambda: False))
             self._spoiled.pop(cache, None)
 
         is_in_use = any(user.cache_dir == cache and not user.cold for user in self._users.values())

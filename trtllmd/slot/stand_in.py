@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from trtllmd.front.routes import Answer, StandIn
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.model_names import served_names, values
+from trtllmd.plan.model_names import served_names
 from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.spec import LaunchSpec
 from trtllmd.slot.copy import Role
@@ -72,14 +72,14 @@ def stand_in_for(slots: Sequence[Slot]) -> StandIn | None:
     return StandIn(is_able, tuple(answers), tuple(keys or ()), holds_rest=is_always_on)
 
 
-def version_of(blueprint: Blueprint) -> str:
+def version_digest(blueprint: Blueprint) -> str:
     """Returns a digest of the blueprint, too short to confirm a guess at a secret in it."""
     return digest_of((blueprint.settings.model_dump_json(), blueprint.survey.model_dump_json()))[:6]
 
 
 def remembered_list(slot: Slot) -> ModelList | None:
     found = slot.history.stored.model_list
-    return found if found and found.version == version_of(slot.current) else None
+    return found if found and found.version == version_digest(slot.current) else None
 
 
 def api_prefix(spec: LaunchSpec) -> str:
@@ -97,7 +97,7 @@ def _keys(spec: LaunchSpec) -> list[str] | None:
     sources = spec.api_key
     if sources.text_file or sources.yaml_file:
         return None
-    keys = values(spec.argv, "--api-key", "--api_key") if sources.value else []
+    keys = options.last_list(spec.argv, "--api-key", "--api_key") if sources.value else []
     if sources.variables and not keys:
         keys = list(filter(None, map(spec.environment(os.environ).get, sources.variables)))
     keys = keys or list(filter(None, [sources.value]))

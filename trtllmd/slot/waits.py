@@ -51,7 +51,7 @@ async def _until_up(slot: Slot) -> Result:
         if _wakes_on_request(slot) or _is_up(slot):
             return result(slot, True)
         limit = slot.blueprint.settings.start_timeout
-        if served > limit:  # its queue never empties
+        if served > limit:  # Its probe may be stuck behind a queue that never empties.
             late = f"its probes did not pass within start_timeout ({format_duration(limit)})"
             return result(slot, False, late)
         is_blocked = lifecycle.needs_operator
@@ -60,7 +60,7 @@ async def _until_up(slot: Slot) -> Result:
         # A change of the proof is signalled. The timeout is only for the limits in time.
         is_serving, began = lifecycle.phase in machine.SERVING, time.monotonic()
         await slot.changed.wait(_SETTLE_SECONDS if is_serving or is_blocked else None)
-        passed = min(time.monotonic() - began, 1.0)  # more would be a pause of the machine
+        passed = min(time.monotonic() - began, 1.0)  # More would be a pause of the machine.
         served, blocked = (
             served + passed if is_serving else 0,
             blocked + passed if is_blocked else 0,

@@ -22,7 +22,7 @@ Found = dict[str, tuple[Blueprint, str | None]]
 class Drift:
     def __init__(self, config_path: str, plan: PlanInForce, slots: Slots) -> None:
         self._path, self._plan, self._slots = config_path, plan, slots
-        # Each can hang without the others.
+        # These are apart, so that one that hangs does not stop the looks at the others.
         self._models, self._engines, self._configs = map(
             FolderCalls, ("a model's folder", "a container engine", config_path)
         )

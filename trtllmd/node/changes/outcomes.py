@@ -21,7 +21,7 @@ class ReloadReport:
     proposal: Proposal
     results: list[Result] = field(default_factory=list)
     error: str | None = None
-    effects: dict[str, str] = field(default_factory=dict)  # by slot
+    effects: dict[str, str] = field(default_factory=dict)  # These say how each slot was changed.
 
 
 @dataclass(eq=False)
@@ -30,7 +30,7 @@ class Outcome:
     launches: dict[str, Launch]  # These ran when the change began.
     has_ended: bool = False
     results: dict[str, Result] = field(default_factory=dict)
-    effects: dict[str, str] = field(default_factory=dict)  # by slot, how it was changed
+    effects: dict[str, str] = field(default_factory=dict)  # These say how each slot was changed.
     error: str | None = None
     is_back: bool = False  # The change was given up, and the last good version is in force.
     refusal: Problem | None = None  # It was given up before anything had changed.

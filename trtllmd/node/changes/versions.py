@@ -117,7 +117,7 @@ class Versions:
         new = changed(self._version_of(blueprint), has_inferred=has_inferred)
         kept = self.of(name)
         if kept and is_same(kept[0], new):
-            # At most a secret, or what needs no restart, has changed.
+            # The version keeps its number, as at most a secret or a key like `hooks` has changed.
             stamp = {key: getattr(kept[0], key) for key in ("number", "time", "uid", "how", "keys")}
             if (new := changed(new, **stamp)) != kept[0]:
                 self._keep(name, [new, *kept[1:]])

@@ -14,7 +14,7 @@ from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.health.http import Reply
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.slot import Slot
-from trtllmd.slot.stand_in import list_path, remembered_list, version_of
+from trtllmd.slot.stand_in import list_path, remembered_list, version_digest
 from trtllmd.state.records import ModelList
 from trtllmd.state.warnings import Warnings
 
@@ -79,7 +79,7 @@ class Enquiries:
         if needs_key := reply.status in (401, 403):
             reply = await health.client.ask(path, _TIMEOUT)
         if reply.status is not None and slot.health is health:
-            version = version_of(launch.record.blueprint)
+            version = version_digest(launch.record.blueprint)
             found = ModelList(version=version, body=reply.text, needs_key=needs_key)
             slot.history.listed(found if _is_list(reply) else None)
             self._on_change()

@@ -48,8 +48,8 @@ class Fronts:
         self.routes: dict[str, Route] = {}  # These were last given to the proxy.
         self.route_of_set: dict[str, str] = {}
         self.ports: set[int] = set()  # The proxy listened on these when it was last in step.
-        self.counts: dict[str, Counts] = {}  # as last sampled
-        self.troubles: dict[str, str] = {}  # why a front does not listen
+        self.counts: dict[str, Counts] = {}  # These are by route, as `sample` last read them.
+        self.troubles: dict[str, str] = {}  # This says, by route, why it does not listen.
         self.closed = frozenset[str]()
         self._is_stale, self._turn = asyncio.Event(), asyncio.Lock()
         self._suspects = Suspects(tasks, self._is_stale.set)
@@ -174,7 +174,7 @@ class Fronts:
         """Waits until the proxy would not take the next launch on this port for the dead one."""
         await asyncio.shield(self._tasks.spawn(self._serve))
         while self._may_be_listed(launch) and self.proxy.pid and not self._slots.closing:
-            # It may have dropped the server, and failed only at what came after that.
+            # An update that failed part of the way may still have dropped the server.
             if await self.sample() and server_name(launch) not in self._in_flight:
                 return
             await asyncio.sleep(_BEFORE_RETRY)

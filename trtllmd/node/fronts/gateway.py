@@ -33,7 +33,7 @@ from trtllmd.state.warnings import Warnings
 _TOPIC = "gateway table"
 _FIRST_LIST_TIMEOUT, _LIST_TIMEOUT = 1.0, 60.0
 _SOON, _RARELY = 0.5, 30.0
-_NAMES_TIMEOUT = 10.0  # This is less than the gateway waits to be told of a server that is up.
+_NAMES_TIMEOUT = 10.0  # A request in the gateway waits longer than this to hear of its server.
 
 
 class Gateway:
@@ -53,7 +53,7 @@ class Gateway:
         self.models: dict[str, str] = {}  # This gives the route of each name that is offered.
         self._followed: GatewaySettings | None = None
         self._asked = WeakSet[HealthChecker]()
-        self._listed: dict[str, tuple[str, list[str]]] = {}  # By slot, a server and what it listed.
+        self._listed: dict[str, tuple[str, list[str]]] = {}  # A slot's server has listed these.
         self._awaited: set[str] = set()  # These servers are expected to list their models soon.
         self._headers: dict[str, dict[str, str]] = {}  # These are by server.
 
@@ -137,7 +137,10 @@ class Gateway:
         return [*listed, *served_names(slot.current, slot.spec)]
 
     def _upstreams(self, route: Route) -> tuple[Upstream, ...]:
-        """Leaves out a server whose names are about to be known, as it may refuse any other."""
+        """Returns the route's servers, but for one that has yet to list its model's names.
+
+        That one might refuse the name that a client has used.
+        """
         upstreams = filter(None, map(self._upstream, route.servers))
         return tuple(one for one in upstreams if one.models or one.name not in self._awaited)
 

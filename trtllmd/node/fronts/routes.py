@@ -120,7 +120,7 @@ def route_of(
     up = [slot for slot in up if not (slot.health and slot.health.has_lost_a_part)]
     up = [slot for slot in up if not _is_being_undone(slot.active, front.goal)]
     up = [slot for slot in up if suspects.doubt(slot) is not Doubt.DEAD]
-    # One that fails its probes is better than none.
+    # The best of these groups that is not empty is used: a failing server is better than none.
     well = [slot for slot in up if slot.phase is Phase.READY and not slot.active.proof.has_failed]
     chosen = [slot for slot in well if suspects.doubt(slot) is Doubt.NONE] or well or up
     # A slot that fails during a change is about to get its last good version back.

@@ -19,7 +19,7 @@ from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import Phase
 from trtllmd.state.eventlog import EventLog
 
-_MPS_SERVER = "nvidia-cuda-mps"  # stays on a card between its clients
+_MPS_SERVER = "nvidia-cuda-mps"  # It stays on a card between its clients, and is no stranger.
 _IDLE_INTERVAL, _LOADING_INTERVAL = 20.0, 2.0
 # In a container NVML may list no process of the host at all; their memory still shows.
 _SURELY_IN_USE = 2**30
@@ -82,7 +82,10 @@ class GpuUsers:
         return sum(u.memory or 0 for u in self._users.get(uuid, ()) if u.launch is launch) or None
 
     def use_of(self, launch: Launch) -> dict[str, int]:
-        """Returns the bytes that it had on each GPU. If it has a card alone, that tells it too."""
+        """Returns the bytes that the launch had on each GPU at the last sample.
+
+        If NVML lists none of its processes, an unshared card's whole use is taken for its own.
+        """
         found = {}
         for gpu in launch.assignment.gpus:
             usage = self.usage.get(gpu.uuid)

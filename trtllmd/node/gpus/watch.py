@@ -77,7 +77,7 @@ class GpuWatch:
         self._listeners.append(listener)
 
     def configure(self, inventory: Inventory) -> None:
-        """Starts or stops the monitor as [node] says. One that goes on ignores `inventory`."""
+        """Starts or stops the monitor as [node] says. If it runs on, `inventory` is not used."""
         if is_static(self._config.node):
             if self._monitor:
                 self._tasks.spawn(self._monitor.close)

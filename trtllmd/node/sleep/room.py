@@ -178,7 +178,7 @@ class Room:
         return sorted((copy for copy in self._sleepers() if not copy.stands_aside), key=_worth)
 
     def _in_place_of(self, copy: Copy) -> Copy:
-        """Returns the copy to stop: for one that stands aside, its standby, which frees more."""
+        """Returns the copy to stop. A standby goes before the one that stands aside for it."""
         standby = self._slots[copy.name].standby if copy.stands_aside else None
         return standby or copy
 

@@ -60,7 +60,7 @@ class Sleepers:
     async def suspend(self, launch: Launch, health: HealthChecker) -> str | None:
         kept, sleep = launch.record.checkpoint, launch.spec.sleep
         by_driver = kept.by_driver if kept else sleep.by_driver
-        if kept is None:  # A client may have come past the front.
+        if kept is None:  # A client may have gone straight to the server's own port.
             seconds = time_for_requests(launch.record.blueprint.settings.stop_timeout)
             drained = requests_left(launch, health, seconds, cuts=bool(sleep.ways))
             await asyncio.gather(drained, self._users.sample())
@@ -156,7 +156,7 @@ class Sleepers:
             return changed(kept, pids=tuple(await in_thread(checkpoint.take, pids, kept.size)))
 
     async def _left(self, launch: Launch, kept: Checkpoint) -> Checkpoint:
-        """Adds what the server has left on its cards, or raises SleepError if that is too much.
+        """Returns `kept` with what is still on the cards. Raises SleepError if that is too much.
 
         A server may say that it sleeps, and free nothing.
         """

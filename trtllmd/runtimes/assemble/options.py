@@ -1,13 +1,14 @@
 """Finding options among the arguments that an operator wrote."""
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 
 class Option(NamedTuple):
-    written: str  # without its value, which may be a secret
+    written: str  # This lacks the value, which may be a secret.
     value: str
-    span: range  # of its words
+    span: range  # These are the positions of its words.
 
 
 def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterator[Option]:
@@ -25,3 +26,11 @@ def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterato
 
 def last(args: Sequence[str], *names: str) -> str | None:
     return next((option.value for option in reversed([*find(args, *names)])), None)
+
+
+def last_list(args: Sequence[str], *names: str) -> list[str]:
+    """Returns the words that the last of these options takes, as argparse does for a list."""
+    for option in reversed([*find(args, *names)]):
+        rest = args[option.span.stop :] if len(option.span) > 1 else ()
+        return [option.value, *takewhile(lambda word: not word.startswith("-"), rest)]
+    return []

@@ -44,7 +44,7 @@ def launch_problems(
     given = slot.health.inference
     wanted = given.enabled and (given.body or given.expect)
     if wanted and not inference_probe(given, runtime.server(assignment).inference):
-        unread = runtime.model_source and not runtime.facts.models  # it may yet bring a default
+        unread = runtime.model_source and not runtime.facts.models  # It may yet bring a default.
         yield Problem(
             "there is no default route to probe for this model. Set health.inference.path.",
             key="health.inference",

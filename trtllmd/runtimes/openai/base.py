@@ -63,7 +63,7 @@ class OpenAiServer(Runtime):
     NODES_FLAGS: ClassVar[tuple[str, ...]] = ()  # They give the number of nodes.
     # We pass the first of these, or with none the bare model.
     MODEL_FLAGS: ClassVar[tuple[str, ...]] = ()
-    VALUES_IN_FILE: ClassVar[tuple[str, ...]] = ()  # We store these flags' values, so no secret.
+    VALUES_IN_FILE: ClassVar[tuple[str, ...]] = ()  # These are stored, so none may be a secret.
     REFUSED: ClassVar[dict[str, str]] = {}  # Each of these flags has the reason and the way out.
     # One of these may begin `args`, and goes before the model. Each serves one route, on one GPU.
     SUBCOMMANDS: ClassVar[dict[str, str]] = {}

@@ -7,7 +7,7 @@ from trtllmd.common.record import Record
 
 class EngineFacts(Record):
     argv: tuple[str, ...] = ("docker",)
-    kind: Literal["docker", "podman", ""] = ""  # empty: it has never answered
+    kind: Literal["docker", "podman", ""] = ""  # It is empty if the engine has never answered.
     version: str = ""
     rootless: bool = False
     reads_cdi: bool = False
@@ -18,7 +18,7 @@ class EngineFacts(Record):
 
 class ImageFacts(Record):
     name: str = ""  # as configured
-    id: str = ""  # empty: the host does not have it
+    id: str = ""  # It is empty if the host does not have the image.
     entry_point: tuple[str, ...] = ()
 
 
@@ -26,8 +26,8 @@ class ContainerFacts(Record):
     engine: EngineFacts = EngineFacts()
     image: ImageFacts = ImageFacts()
     cdi_devices: tuple[str, ...] = ()
-    model_paths: tuple[str, ...] = ()  # to mount read-only: the model, and what it leads to
-    hub_cache: str = ""  # to mount, for a model that the server downloads
+    model_paths: tuple[str, ...] = ()  # The model and what it leads to are mounted read-only.
+    hub_cache: str = ""  # This is mounted for a model that the server downloads.
     # These are the daemon's own, so that a server has what it would have as a process.
     user: str = "0:0"
     groups: tuple[int, ...] = ()

@@ -14,9 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 # From cuda.h.
 _RUNNING, _LOCKED, _CHECKPOINTED = 0, 1, 2
-_NOT_INITIALIZED = 3  # also of a process that uses no CUDA
+_NOT_INITIALIZED = 3  # The driver also says this of a process that uses no CUDA.
 _ERRORS = {2: "out of memory", 304: "a system call failed", 801: "not supported"}
-_LOCK_TIMEOUT_MS = 30_000  # for the work that is on the GPU
+_LOCK_TIMEOUT_MS = 30_000  # The work that is on the GPU has this long to end.
 _STEPS = {
     "sleep": ((_RUNNING, "Lock"), (_LOCKED, "Checkpoint")),
     "wake": ((_CHECKPOINTED, "Restore"), (_LOCKED, "Unlock")),

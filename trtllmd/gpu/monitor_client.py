@@ -21,7 +21,7 @@ T = TypeVar("T")
 _MAX_UNKILLABLE = 2
 _MAX_BACKOFF = 15.0
 _EVENT_KINDS = ("xid", "ecc", "unavailable", "advice")
-_FALLEN_OFF_THE_BUS = 79  # an XID
+_FALLEN_OFF_THE_BUS = 79  # This is an XID.
 
 
 class GpuMonitor:
@@ -38,12 +38,12 @@ class GpuMonitor:
         self._start_deadline = start_deadline
         self._deadline = deadline
         self._backoff = backoff
-        self._known = Inventory(source="nvml")  # the last good one
+        self._known = Inventory(source="nvml")  # This is the last inventory that could be read.
         self._excluded: frozenset[str] = frozenset()
         self._lost: set[str] = set()  # These have been reported as lost.
-        self._suspects: set[str] = set()  # faulted since a survey last looked at them
+        self._suspects: set[str] = set()  # These have had a fault since the last survey.
         self._channels: list[Channel] = []
-        self._replaced: list[Channel] = []  # watchers whose successor is still starting
+        self._replaced: list[Channel] = []  # These watch until their successor is up.
         self._watcher: Channel | None = None
         self._tasks: dict[str, asyncio.Task[Any]] = {}
         self._survey_error = ""

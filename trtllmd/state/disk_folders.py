@@ -39,7 +39,7 @@ def trim(
 ) -> list[str]:
     """Removes whole entries, the one written longest ago first, until the rest fit. Returns them.
 
-    Half a tool's cache may be worse than none, so only whole entries are called off.
+    Half a tool's cache may be worse than none, so `called_off` is asked only between entries.
     """
     removed = []
     with suppress(OSError):

@@ -53,7 +53,7 @@ class NodeState(Stored):
     salt: str = ""
     assignments: dict[str, Assignment] = {}
     surveys: dict[str, Survey] = {}
-    stopped: tuple[str, ...] = ()  # by an operator
+    stopped: tuple[str, ...] = ()  # An operator has stopped these.
     cordons: dict[str, Cordon] = {}
     reserved_cards: dict[int, AssignedGpu] = {}  # by their index in node.reserved_gpus
     held_out: tuple[HeldOut, ...] = ()
@@ -119,7 +119,7 @@ class History(Stored):
     restarts: dict[str, int] = {}  # by cause
     last_load_seconds: float | None = None
     failures: tuple[Failure, ...] = ()  # newest first
-    outage: Outage | None = None  # the latest
+    outage: Outage | None = None  # This is the latest.
     standing: SavedLifecycle | None = None
     model_list: ModelList | None = None
 
@@ -155,7 +155,7 @@ class LaunchRecord(Stored):
     blueprint: Blueprint
     number: int
     started: float
-    oom_kills: int | None = None  # the host's count when it started
+    oom_kills: int | None = None  # The host had had so many when it started.
     ready: float | None = None
     first_inference: Literal["due", "passed", "rejected"] = "passed"
     ranks: dict[int, ProcessId] = {}
@@ -166,8 +166,8 @@ class LaunchRecord(Stored):
     dormant: bool = False  # Its slot sleeps once it has ended.
     checkpoint: Checkpoint | None = None
     signalled: ProcessId | None = None  # the process that was told to drain
-    stop_warning: str | None = None  # it cut requests, or needed SIGKILL
-    condemned: Failure | None = None  # why the daemon itself ends it
+    stop_warning: str | None = None  # This says that its stop cut requests, or needed SIGKILL.
+    condemned: Failure | None = None  # The daemon itself is ending it, for this.
     trusted_probes: tuple[str, ...] | None = None  # digests of the probes whose errors count
     # For each kind of probe that a reload has changed: a digest of the settings that last passed.
     proven_probes: dict[str, str] = {}
@@ -185,7 +185,7 @@ class Version(Record):
     uid: int | None
     how: str  # the command that brought it
     keys: tuple[str, ...]  # the keys in which it differs from the one before
-    settings: SlotSettings  # masked
+    settings: SlotSettings  # Their secrets are masked.
     model_path: str | None  # where the model's link led
     hub: Pin | None = None
     image: ImageFacts | None
@@ -193,7 +193,7 @@ class Version(Record):
     files: dict[str, str] = {}  # The fingerprints of what it loaded, without its key files.
     has_inferred: bool = False  # It has passed an inference probe, so its successor must too.
     env_file_digest: str = ""
-    plain_env_digest: str | None = None  # the same without keys and tokens, if that is known
+    plain_env_digest: str | None = None  # This one leaves out keys and tokens.
 
 
 class VersionFile(Stored):

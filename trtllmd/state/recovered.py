@@ -20,7 +20,7 @@ from trtllmd.state.records import (
 )
 
 Warn = Callable[[str], None] | None
-_TIMEOUT = 10.0  # for a thousand slots' files
+_TIMEOUT = 10.0  # That is enough for the files of a thousand slots.
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Running:
 
     in_force: InForce | None = None
     node: NodeState | None = None
-    launches: dict[str, LaunchRecord | None] = field(default_factory=dict)  # None: damaged
+    launches: dict[str, LaunchRecord | None] = field(default_factory=dict)  # None is damaged.
     forwarded: Forwarded | None = None
     front: FrontRecord | None = None
 
@@ -103,7 +103,7 @@ def _durable(paths: Paths, warn: Warn) -> Durable:
 
 
 def _running(paths: Paths, warn: Warn) -> Running:
-    if not is_our_folder(paths.private):  # it names the pids that we signal
+    if not is_our_folder(paths.private):  # Another's files could have us signal any pid.
         return Running()
     return Running(
         files.load(paths.in_force, InForce, warn),

@@ -1,4 +1,4 @@
-"""Writes one folder's files for a running daemon, behind its back.
+"""Writes one folder's files for a running daemon, in the background.
 
 A full or hung disk costs no server: what it refuses is tried again until it is taken.
 """

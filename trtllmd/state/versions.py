@@ -36,8 +36,8 @@ def version_of(blueprint: Blueprint, secrets: Collection[str], salt: str) -> Ver
 
 def is_same(old: Version, new: Version) -> bool:
     """Says whether they differ only in what needs no restart, or in their secrets' values."""
-    settings = (one.settings.model_dump(exclude=IN_PLACE) for one in (old, new))
-    return next(settings) == next(settings) and not _moved(old, new) and old.links == new.links
+    before, after = (one.settings.model_dump(exclude=IN_PLACE) for one in (old, new))
+    return before == after and not _moved(old, new) and old.links == new.links
 
 
 def differences(old: Version, new: Version) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.allocation.nodes import load, without
 from tests.models.samples import engine_model
 from tests.plan.bench import Bench
 from trtllmd.cli.commands import check, plan
@@ -148,6 +149,30 @@ def test_the_plan_keeps_what_the_daemon_remembers(bench, call):
     save(path, NodeState(assignments={"b": earlier.blueprints["b"].assignment}))
     [slot] = json.loads(call(plan, json=True)[1])["slots"]
     assert (slot["gpus"][0]["index"], slot["ports"]["http"]) == (1, 8003)
+
+
+@pytest.mark.parametrize(("gpus", "shown"), [([7], "?"), ([7, 6], "6,?")])
+def test_the_plan_shows_a_slot_whose_card_is_missing(bench, call, gpus, shown):
+    eight, file = load("pcie-pairs"), bench.folder / "gpus.json"
+    file.write_text(eight.model_dump_json())
+    bench.node = {"inventory": file, "runtime_dir": "run", "state_dir": "state"}
+    earlier = bench.layout({"a": bench.slot(command="server", gpus=gpus)})
+    path = Paths(bench.config.node).node_state
+    path.parent.mkdir()
+    save(path, NodeState(assignments={"a": earlier.blueprints["a"].assignment}))
+    file.write_text(without(eight, 7).model_dump_json())
+    code, out, err = call(plan)
+    assert (code, "is missing" in err) == (0, True)
+    assert f"GPUs     {shown} (from the inventory file)" in out
+
+
+def test_check_refuses_the_signatures_that_a_reload_would(bench, call):
+    (file := bench.folder / "signatures.toml").write_text("[oops")
+    bench.node["signatures"] = [file]
+    bench.write(a=bench.slot(command="server"))
+    code, _, said = call(check)
+    assert (code, f"{file}:1: not valid TOML" in said) == (2, True)
+    assert call(check, no_files=True)[0] == 0
 
 
 @pytest.mark.parametrize("as_json", [False, True])

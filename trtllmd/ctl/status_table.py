@@ -12,7 +12,7 @@ from trtllmd.common.units import format_duration, format_ranges, format_size
 from trtllmd.ctl.output import clock, table, wrap
 
 if TYPE_CHECKING:
-    from trtllmd.api.answers import FrontJson, GatewayJson, SlotJson, StatusJson
+    from trtllmd.api.answers import FrontJson, GatewayJson, GpuNameJson, SlotJson, StatusJson
 
 Columns = dict[str, list[object]]
 
@@ -99,7 +99,7 @@ def _cells(slot: SlotJson, gateway: GatewayJson | None) -> dict[str, object]:
         "SLOT": slot["name"],
         "STATE": slot["state"],
         "MODEL": _model(slot),
-        "GPUS": gpu_list(slot),
+        "GPUS": gpu_list(slot["gpus"]) or None,
         "HTTP": ports.get("http"),
         "GRPC": ports.get("grpc"),
         "UP": None if slot["uptime"] is None else format_duration(slot["uptime"]),
@@ -128,11 +128,11 @@ def _front(name: str, front: FrontJson) -> str:
     return f"front of {name}: {host_and_port(front['address'], front['port'])}{grpc}{waiting}"
 
 
-def gpu_list(slot: SlotJson) -> str | None:
-    """Lists the slot's GPU indices, with a ? for each GPU that is gone."""
-    known = [gpu["index"] for gpu in slot["gpus"] if gpu["index"] is not None]
+def gpu_list(gpus: list[GpuNameJson]) -> str:
+    """Lists the GPUs' indices, with a ? for each GPU that is gone."""
+    known = [gpu["index"] for gpu in gpus if gpu["index"] is not None]
     parts = [format_ranges(known)] if known else []
-    return ",".join(parts + ["?"] * (len(slot["gpus"]) - len(known))) or None
+    return ",".join(parts + ["?"] * (len(gpus) - len(known)))
 
 
 def situation(slot: SlotJson) -> str:
@@ -158,8 +158,7 @@ def other_copies(slot: SlotJson) -> list[str]:
     found = []
     # Until `upgrade` has run, the daemon may be one that shows only `other_copy`.
     for copy in slot.get("other_copies") or filter(None, [slot["other_copy"]]):
-        gpus = format_ranges(gpu["index"] for gpu in copy["gpus"] if gpu["index"] is not None)
-        where = f"GPUs {gpus}, " if gpus else ""
+        where = f"GPUs {gpu_list(copy['gpus'])}, " if copy["gpus"] else ""
         where += f"port {copy['ports']['http']}"
         where += f", launch {copy['launch']}" if copy["launch"] else ""
         reason = f": {copy['reason']}" if copy["reason"] else ""
@@ -203,7 +202,7 @@ def _gateway(gateway: GatewayJson, slots: list[SlotJson]) -> str:
 
 
 def _gpu_count(slot: SlotJson) -> str | None:
-    return min(gpu_list(slot) or "", plural(len(slot["gpus"]), "GPU"), key=len) or None
+    return min(gpu_list(slot["gpus"]), plural(len(slot["gpus"]), "GPU"), key=len) or None
 
 
 def _reason(slot: SlotJson) -> list[str]:

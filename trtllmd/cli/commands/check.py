@@ -15,6 +15,7 @@ from trtllmd.common.text import plural, printable
 from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import redactor_for
 from trtllmd.config.settings import NodeSettings
+from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.static import no_gpus, static_inventory
 from trtllmd.host import memory, procfs
@@ -74,8 +75,18 @@ def review(path: str, *, files: bool = True) -> Review:
         blueprints, inventory = plan.blueprints, context.inventory
         notes = [*_unprobed(plan), *_sleep_costs(plan, inventory, files=files)]
         problems = [*plan.problems, *map(config.locate, notes)]
+        problems += _signature_problems(config.node) if files else ()
     redact = redactor_for(config.slots.values() if config else (), os.environ)
     return Review(blueprints, problems, inventory, redact)
+
+
+def _signature_problems(node: NodeSettings) -> tuple[Problem, ...]:
+    try:
+        if node.signatures:
+            load_signatures(node.signatures)
+    except ConfigError as error:
+        return error.problems
+    return ()
 
 
 def _unprobed(plan: Plan) -> Iterator[Problem]:
@@ -112,7 +123,7 @@ def _here(config: Config) -> Context:
 def _elsewhere(node: NodeSettings) -> Context:
     is_away = node.inventory and not os.path.exists(node.inventory)
     inventory = None if is_away else static_inventory(node)
-    if inventory is None or inventory.source == "virtual":  # these CPUs are not that node's
+    if inventory is None or inventory.source == "virtual":  # Our CPUs are not that node's.
         inventory = changed(inventory or no_gpus(), cpus=(), siblings=())
     return Context(node_id="00000000", inventory=inventory)
 

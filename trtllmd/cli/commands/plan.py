@@ -12,6 +12,7 @@ from trtllmd.cli.commands.check import Review, review
 from trtllmd.common.redact import MASK
 from trtllmd.common.text import plural, printable
 from trtllmd.common.units import format_ranges
+from trtllmd.ctl.status_table import gpu_list
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.model_names import claimed_names
 from trtllmd.runtimes.spec import CONTROL_FOLDER
@@ -77,8 +78,8 @@ def _lines(slot: dict[str, Any], gpu_source: str) -> Iterator[str]:
     mode = f", {slot['mode']} mode" if slot["mode"] else ""
     gpus = "none"
     if slot["gpus"]:
-        indices = format_ranges(gpu["index"] for gpu in slot["gpus"])
-        gpus = f"{indices}{_SOURCES.get(gpu_source, '')}: {slot['why']}"
+        gpus = f"{gpu_list(slot['gpus'])}{_SOURCES.get(gpu_source, '')}"
+        gpus += f": {slot['why']}" if slot["why"] else ""
     ports = ", ".join(f"{name} {port}" for name, port in slot["ports"].items() if port)
     probes = slot["probes"]
     paths = [probes["ready_path"], probes["inference"] and probes["inference"]["path"]]

@@ -66,3 +66,24 @@ def test_every_source_of_secrets_is_masked_and_nothing_else(load, tmp_path):
     redact = redactor_for(config.slots.values(), environ)
     shown = redact("from-the-file from-env from-args inherited in-a-url 1000000 /usr/bin")
     assert shown.split() == [MASK] * 5 + ["1000000", "/usr/bin"]
+
+
+@pytest.mark.parametrize(
+    "slot",
+    [
+        'runtime = "vllm"\nmodel = "org/model"\nargs = "--api-key sk-one-key sk-two-key -O3"',
+        'runtime = "command"\ncommand = "vllm serve org/model --api_key sk-one-key sk-two-key"',
+        'runtime = "command"\n'
+        """command = ["sh", "-c", "vllm serve x --api-key sk-one-key 'sk-two-key'; org/model"]""",
+    ],
+)
+def test_each_of_vllms_keys_is_masked(load, slot):
+    redact = redactor_for(load(f"[slots.a]\n{slot}").slots.values(), {})
+    assert redact("sk-one-key sk-two-key org/model").split() == [MASK, MASK, "org/model"]
+
+
+@pytest.mark.parametrize("program", ["vllm serve", "server"])
+def test_a_model_that_follows_the_only_key_is_no_secret(load, program):
+    slot = f'[slots.a]\nruntime = "command"\ncommand = "{program} --api-key sk-one-key org/model"'
+    redact = redactor_for(load(slot).slots.values(), {})
+    assert redact("sk-one-key org/model").split() == [MASK, "org/model"]

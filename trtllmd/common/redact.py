@@ -24,6 +24,8 @@ _VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^\s"']+)""")
 _CREDENTIAL = re.compile(
     r"://[^/\s:@]*:([^/\s@]+)@|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
 )
+_VLLM_WITH_MODEL = re.compile(r"\bvllm serve [^-]|\bvllm\.entrypoints\.")
+_KEY_LIST = re.compile(r"--api[-_]key((?: +[^\s;&|<>-][^\s;&|<>]*)+)")
 
 
 def is_secret_name(name: str) -> bool:
@@ -43,6 +45,15 @@ def secrets_in(words: Iterable[str]) -> Iterator[str]:
         yield from _named_values(word)
         for found in _CREDENTIAL.finditer(word):
             yield found[1] or found[2]
+
+
+def vllm_keys_in(words: Iterable[str]) -> Iterator[str]:
+    """Yields every key in a command line of vLLM, whose --api-key takes several words.
+
+    If the model is not named first, one of those words may be the model, and none is yielded.
+    """
+    if _VLLM_WITH_MODEL.search(line := " ".join(words)):
+        yield from (key.strip("'\"") for keys in _KEY_LIST.findall(line) for key in keys.split())
 
 
 def _named_values(text: str) -> Iterator[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
-from trtllmd.common.redact import Redactor, is_secret_name, secrets_in
+from trtllmd.common.redact import Redactor, is_secret_name, secrets_in, vllm_keys_in
 from trtllmd.config.settings import SlotSettings
 
 HEADER_VARIABLE = re.compile(r"\{env\.([^{}]+)\}")
@@ -53,8 +53,9 @@ def _certain_secrets(slots: Iterable[SlotSettings], environ: Mapping[str, str]) 
     for slot in slots:
         variables.update(slot.env.items(), slot.env_file_values.items())
         values.update(_header_secrets(slot, environ))
+        program = ("vllm", "serve", "MODEL") if slot.runtime == "vllm" else slot.command
         command_lines |= {
-            slot.command + slot.args,
+            program + slot.args,
             slot.rank0_args,
             slot.rank_wrapper,
             slot.wrapper,
@@ -67,7 +68,7 @@ def _certain_secrets(slots: Iterable[SlotSettings], environ: Mapping[str, str]) 
     for name, value in variables:
         values.update(_secrets_in_variable(name, value))
     for words in command_lines:
-        values.update(secrets_in(words))
+        values.update(secrets_in(words), vllm_keys_in(words))
     return values
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from trtllmd.common.redact import MASK, secrets_in
+from trtllmd.common.redact import MASK, secrets_in, vllm_keys_in
 from trtllmd.common.shortage import SHORTAGES
 from trtllmd.common.text import printable, shorten
 from trtllmd.host import procfs
@@ -97,6 +97,7 @@ def _holder_of(inodes: set[int]) -> Holder:
     except psutil.Error:
         return Holder(pid, "just exited")
     command = " ".join([os.path.basename(program), *args])
-    for secret in sorted(filter(None, secrets_in([program, *args])), key=len, reverse=True):
+    secrets = *secrets_in([program, *args]), *vllm_keys_in([program, *args])
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
         command = command.replace(secret, MASK)
     return Holder(pid, shorten(printable(command), _MAX_COMMAND))

@@ -88,6 +88,22 @@ def test_a_clash_or_a_way_round_the_keys_is_found(load, tmp_path, text, says):
     assert says in problems(load(GATEWAY + text))
 
 
+@pytest.mark.parametrize(
+    ("slot", "is_open"),
+    [
+        (f'{A}env.VLLM_API_KEY = "k"', False),
+        (f'{A}args = "--api-key k"', False),
+        (f'{COMMAND}gateway = true\nenv.MY_API_KEY = "k"', False),
+        (f'{A}env.WANDB_API_KEY = "k"', True),
+        (f'{A.replace("vllm", "sglang")}args = "--admin-api-key k"', True),
+    ],
+)
+def test_only_a_key_that_the_server_asks_clients_for_closes_its_port(load, tmp_path, slot, is_open):
+    (tmp_path / "keys").touch()
+    config = load(f'{GATEWAY}keys_file = "keys"\n{slot}\naddress = "0.0.0.0"')
+    assert ("with no key" in problems(config)) == is_open
+
+
 def test_the_doctor_names_a_stranger_on_the_port_and_keys_that_are_exposed(load, tmp_path):
     def finding(more=""):
         return examine(load(f'[gateway]\nport = {port}\nkeys_file = "keys"\n{more}').node)

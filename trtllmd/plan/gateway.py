@@ -31,6 +31,13 @@ def gateway_problems(gateway: GatewaySettings, slots: Sequence[SlotSettings]) ->
 
 
 def _has_own_key(slot: SlotSettings) -> bool:
+    """Says whether the server seems to ask its clients for a key.
+
+    A known server reads only its own names, so a key for another service does not count.
+    """
     flags = (word.partition("=")[0] for word in (*slot.command, *slot.args) if word[:1] == "-")
-    names = (name.lower() for name in (*flags, *slot.variables))
+    names = [name.lower() for name in (*flags, *slot.variables)]
+    if slot.runtime != "command":
+        own = "--api", slot.runtime.partition("-")[0]
+        names = [name for name in names if name.startswith(own)]
     return bool(slot.health.headers) or any(word in name for name in names for word in _KEY_WORDS)

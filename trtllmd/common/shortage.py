@@ -4,6 +4,7 @@ import errno
 import os
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS)
+WHILE_SHORT = 0.2  # These seconds pass between two tries.
 
 
 def is_short() -> bool:

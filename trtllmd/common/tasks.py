@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from trtllmd.common.shortage import SHORTAGES, WHILE_SHORT
 from trtllmd.common.threads import run_in_thread
 
 T = TypeVar("T")
@@ -31,6 +32,17 @@ def in_thread(call: Callable[..., T], *args: Any, **kwargs: Any) -> "asyncio.Fut
 
     run_in_thread(work)
     return future
+
+
+async def despite_shortages(call: Callable[..., T], *args: Any) -> T:
+    """Runs a call in a thread, again and again for as long as it lacks descriptors or memory."""
+    while True:
+        try:
+            return await in_thread(call, *args)
+        except OSError as error:
+            if error.errno not in SHORTAGES:
+                raise
+        await asyncio.sleep(WHILE_SHORT)
 
 
 async def first(*waits: Awaitable[object], timeout: float | None = None) -> int | None:

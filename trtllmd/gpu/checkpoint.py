@@ -1,9 +1,13 @@
-"""CUDA checkpoints, through the helper process. Every call blocks, and has a deadline."""
+"""CUDA checkpoints, through the helper process. Every call blocks, and has a deadline.
+
+A call raises OSError if the daemon is short of descriptors or memory. It has then done nothing.
+"""
 
 import subprocess
 from collections.abc import Sequence
 
 from trtllmd.common.python import python_argv
+from trtllmd.common.shortage import SHORTAGES
 from trtllmd.common.text import printable, shorten
 from trtllmd.common.units import format_duration
 
@@ -51,6 +55,8 @@ def _helper(verb: str, pids: Sequence[int], size: int) -> list[int]:
             text=True,
         )
     except OSError as error:
+        if error.errno in SHORTAGES:
+            raise
         raise CheckpointError(f"its helper can't be run: {error.strerror}") from None
     try:
         out, errors = helper.communicate(timeout=timeout)

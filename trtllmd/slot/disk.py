@@ -16,7 +16,7 @@ from trtllmd.allocation.names import lane_name
 from trtllmd.common.files import is_our_folder
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.record import changed
-from trtllmd.common.shortage import is_short
+from trtllmd.common.shortage import WHILE_SHORT, is_short
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import in_thread
 from trtllmd.common.text import shorten
@@ -28,7 +28,6 @@ from trtllmd.state.eventlog import EventLog
 from trtllmd.state.live_config import LiveConfig
 
 CalledOff = Callable[[], bool]
-_WHILE_SHORT = 0.2
 _TIMEOUT = 10.0
 
 
@@ -89,7 +88,7 @@ class Disk:
 
         async def clear(called_off: CalledOff) -> None:
             while is_short() and not called_off():  # With no descriptors, a sweep finds nothing.
-                await asyncio.sleep(_WHILE_SHORT)
+                await asyncio.sleep(WHILE_SHORT)
             mounts = await in_thread(self._backend.sweep, assignment, called_off)
             if await self._answers(assignment):
                 mounts += await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)

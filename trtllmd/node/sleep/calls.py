@@ -8,7 +8,7 @@ from trtllmd.common.text import printable, shorten
 from trtllmd.common.units import format_duration
 from trtllmd.runtimes.spec import Call, Sleep, SleepCalls
 from trtllmd.slot.health.client import ServerClient
-from trtllmd.slot.health.http import Reply
+from trtllmd.slot.health.http import Reply, Timeout, until_sent
 
 _MIN_TIMEOUT = 20.0
 # The first sleep pins the host's memory, which an H200 was seen to do at 2 GiB a second.
@@ -33,7 +33,7 @@ class ServerCalls:
         seconds = _MIN_TIMEOUT + self._size / _SLOWEST_SLEEP
         for way in self._sleep.ways:
             opening, *rest = way.sleep
-            reply = await self._send(opening, seconds)
+            reply = await self._send(opening.path, seconds, opening.body)
             if self._sleep.by_driver and 400 <= (reply.status or 0) < 500:
                 continue  # This release lacks the route, or has refused and changed nothing.
             self._check(opening.path, reply)
@@ -48,21 +48,18 @@ class ServerCalls:
 
     async def _make(self, calls: Iterable[Call], seconds: float) -> None:
         for call in calls:
-            self._check(call.path, await self._send(call, seconds))
+            self._check(call.path, await self._send(call.path, seconds, call.body))
 
-    async def _send(self, call: Call, seconds: float) -> Reply:
-        return await self._client.ask(call.path, seconds, call.body, headers=self._headers)
+    async def _send(self, path: str, timeout: Timeout, body: str | None = None) -> Reply:
+        headers = {"Authorization": f"Bearer {self._sleep.key}"} if self._sleep.key else {}
+        return await until_sent(lambda: self._client.ask(path, timeout, body, headers=headers))
 
     async def _await_ok(self, path: str) -> None:
         while True:
-            reply = await self._client.ask(path, asyncio.Future, headers=self._headers)
+            reply = await self._send(path, asyncio.Future)
             if reply.status != 503:
                 return self._check(path, reply)
             await asyncio.sleep(_POLL)
-
-    @property
-    def _headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self._sleep.key}"} if self._sleep.key else {}
 
     def _check(self, path: str, reply: Reply) -> None:
         route = path.partition("?")[0]

@@ -13,7 +13,7 @@ from trtllmd.allocation.assignment import AssignedGpu, Assignment
 from trtllmd.allocation.claims import memory_of
 from trtllmd.allocation.pool import label
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import first, in_thread
+from trtllmd.common.tasks import despite_shortages, first, in_thread
 from trtllmd.common.units import format_size
 from trtllmd.groups.base import Backend
 from trtllmd.node.gpus.users import GpuUsers
@@ -61,10 +61,12 @@ class Room:
         is_first_of_two = launch is slot.launch and slot.attempts.is_under_way
         need = size * 2 if is_first_of_two and launch.spec.sleep.by_driver else size
         try:
-            if limit and await in_thread(self._backend.resident, pids) + size > limit * (1 - LOW):
-                raise SleepError(f"it would go over memory_max ({format_size(limit)})")
+            if limit:
+                resident = await despite_shortages(self._backend.resident, pids)
+                if resident + size > limit * (1 - LOW):
+                    raise SleepError(f"it would go over memory_max ({format_size(limit)})")
             while True:
-                available, total = await in_thread(self._backend.memory)
+                available, total = await despite_shortages(self._backend.memory)
                 if (lack := need + total * TO_LEAVE - available) <= 0:
                     return
                 sleepers = [] if settings.standby else self._dispensable()

@@ -3,7 +3,7 @@
 There are two steps, and a way of sleeping has either or both: the server releases what it can on
 request, and the driver moves all that is left into a checkpoint. A wake undoes them in reverse.
 The stage is stored before each step, and each step may be repeated, so the next daemon goes on from
-wherever this one died.
+wherever this one died. A shortage of the daemon's own only delays a step.
 """
 
 import asyncio
@@ -13,7 +13,8 @@ from contextlib import AsyncExitStack, suppress
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.record import changed
-from trtllmd.common.tasks import in_thread
+from trtllmd.common.shortage import WHILE_SHORT
+from trtllmd.common.tasks import despite_shortages
 from trtllmd.common.units import format_size
 from trtllmd.gpu import checkpoint
 from trtllmd.gpu.checkpoint import CheckpointError
@@ -110,7 +111,7 @@ class Sleepers:
             await self._room.await_free(launch, needs, explain)
         await _store(launch, changed(kept, stage="waking"))
         if kept.by_driver:
-            await in_thread(checkpoint.restore, kept.pids, kept.size)
+            await despite_shortages(checkpoint.restore, kept.pids, kept.size)
         await ServerCalls(health.client, launch.spec.sleep, kept.size).take_back(kept.wake)
 
     async def _undo(self, launch: Launch, health: HealthChecker, kept: Checkpoint) -> None:
@@ -118,7 +119,7 @@ class Sleepers:
         calls = ServerCalls(health.client, launch.spec.sleep, sum(kept.awake.values()))
         with suppress(CheckpointError, SleepError):
             if kept.stage == "suspending":
-                await in_thread(checkpoint.undo, await _pids(launch), kept.size)
+                await despite_shortages(checkpoint.undo, await _pids(launch), kept.size)
             for way in launch.spec.sleep.ways[:1]:
                 await calls.take_back(way.wake)
 
@@ -153,7 +154,8 @@ class Sleepers:
                 await self._room.find_in_host(launch, pids, size := sum(on_gpu.values()))
                 kept = changed(kept, stage="suspending", size=kept.size + size)
                 await _store(launch, kept)
-            return changed(kept, pids=tuple(await in_thread(checkpoint.take, pids, kept.size)))
+            taken = await despite_shortages(checkpoint.take, pids, kept.size)
+            return changed(kept, pids=tuple(taken))
 
     async def _left(self, launch: Launch, kept: Checkpoint) -> Checkpoint:
         """Returns `kept` with what is still on the cards. Raises SleepError if that is too much.
@@ -178,7 +180,7 @@ class Sleepers:
         return found
 
     async def _resident(self, pids: list[int]) -> int:
-        return await in_thread(self._backend.resident, pids)
+        return await despite_shortages(self._backend.resident, pids)
 
     def _give_up(self, launch: Launch, why: str) -> str:
         if self.trouble_of(launch.record.blueprint) != why:
@@ -188,7 +190,10 @@ class Sleepers:
 
 
 async def _pids(launch: Launch) -> list[int]:
-    return [member.id.pid for member in await launch.group.members() if member.alive]
+    # A daemon that is short of descriptors finds no member.
+    while not (members := await launch.group.members()) and launch.group.running:
+        await asyncio.sleep(WHILE_SHORT)
+    return [member.id.pid for member in members if member.alive]
 
 
 async def _store(launch: Launch, kept: Checkpoint) -> None:

@@ -19,7 +19,7 @@ from trtllmd.runtimes.spec import InferenceProbe
 from trtllmd.slot.health import processes
 from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.gentle import GentleClient
-from trtllmd.slot.health.http import Prober, Reply
+from trtllmd.slot.health.http import Prober, Reply, until_sent
 from trtllmd.slot.health.kinds import ProbeKind, digest_of
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
@@ -142,14 +142,14 @@ class HealthChecker:
 
     async def answers_within(self, seconds: float) -> bool:
         """Returns whether the inference probe passes in time, or with none, the health route."""
-        probes = self._launch.spec.probes
+        path = self._launch.spec.probes.ready_path
         for probe in self._forms():
-            reply = await self._gentle.ask(probe, seconds)
+            reply = await until_sent(partial(self._gentle.ask, probe, seconds))
             verdict = self._judge_inference(probe, reply, self._accepted is not None)
             if verdict is not Verdict.REJECTED:
                 self._has_just_answered = verdict is Verdict.PASSED
                 return self._has_just_answered or reply.spared
-        return not probes.ready_path or (await self.client.ask(probes.ready_path, seconds)).ok
+        return not path or (await until_sent(partial(self.client.ask, path, seconds))).ok
 
     async def is_down(self) -> bool:
         """Returns whether the health route gives a server's error now. This is not counted."""

@@ -17,7 +17,7 @@ from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
 
 from trtllmd.common.net import host_and_port
-from trtllmd.common.shortage import SHORTAGES
+from trtllmd.common.shortage import SHORTAGES, WHILE_SHORT
 from trtllmd.common.tasks import first, settle, sleep_awake
 
 # A timeout is a number of seconds, or a function whose result is awaited until time is up.
@@ -200,6 +200,13 @@ class _ResettingConnector(_Connector):
             with suppress(OSError):  # with no time to linger, a close sends RST
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         return connection
+
+
+async def until_sent(ask: Callable[[], Awaitable[Reply]]) -> Reply:
+    """Asks again for as long as the daemon itself can't send the request."""
+    while (reply := await ask()).our_fault:
+        await asyncio.sleep(WHILE_SHORT)
+    return reply
 
 
 def expiry(timeout: Timeout) -> Awaitable[object]:

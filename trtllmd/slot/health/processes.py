@@ -70,7 +70,7 @@ async def first_dying(launch: Launch) -> ProcessId:
         listener, members = await group.listener(launch.spec.probes.port), await group.members()
         needed = {listener, *launch.record.ranks.values(), *(p.id for p in _parts_among(members))}
         watched = [member.id for member in members if member.id in needed and member.state != "Z"]
-        rescan = None if launch.ranks_known else _RESCAN_INTERVAL
+        rescan = None if watched and launch.ranks_known else _RESCAN_INTERVAL
         if (position := await first(*map(group.dying, watched), timeout=rescan)) is not None:
             return watched[position]
 

@@ -1,0 +1,84 @@
+"""The daemon runs out of descriptors at each step of a sleep and a wake, in virtual time."""
+
+import errno
+import math
+import os
+import time
+
+import pytest
+
+from tests.support.limits import no_descriptors
+from tests.support.memory import MemoryGroup, MemoryProber
+from tests.support.memory_llm import llm
+from tests.support.scenes import begin, by_hand, on_demand, served
+from trtllmd.gpu import checkpoint
+from trtllmd.slot.health.http import Reply
+
+SECONDS = 90
+
+
+class Shortage:
+    """It begins with the call that `spare` names, and lasts longer than any step may."""
+
+    def __init__(self, sim, monkeypatch):
+        self.spare, self.began = math.inf, None
+        for owner, name in (
+            (checkpoint, "take"),
+            (checkpoint, "restore"),
+            (sim.backend, "memory"),
+            (sim.backend, "resident"),
+        ):
+            monkeypatch.setattr(owner, name, self._raising(getattr(owner, name)))
+        unsent = Reply(0, text="too many open files", our_fault=True)
+        monkeypatch.setattr(MemoryProber, "ask", self._giving(unsent, MemoryProber.ask))
+        monkeypatch.setattr(MemoryGroup, "members", self._giving([], MemoryGroup.members))
+
+    def _strikes(self):
+        self.spare -= 1
+        if self.spare < 0 and self.began is None:
+            self.began = time.monotonic()
+        return self.began is not None and time.monotonic() < self.began + SECONDS
+
+    def _raising(self, call):
+        def short(*args):
+            if self._strikes():
+                raise OSError(errno.EMFILE, "Too many open files")
+            return call(*args)
+
+        return short
+
+    def _giving(self, nothing, call):
+        async def short(*args, **more):
+            return nothing if self._strikes() else await call(*args, **more)
+
+        return short
+
+
+@pytest.mark.parametrize("way", ["server", "checkpoint"])
+def test_a_shortage_at_any_step_costs_no_sleeper(sim, request, monkeypatch, way):
+    if way == "server":
+        request.getfixturevalue("faults")
+        slots = {"a": llm("vllm", "--page=vllm", front=9000, on_demand={"sleep": way})}
+    else:
+        request.getfixturevalue("driver")
+        slots = on_demand("a", sleep=way)
+    shortage = Shortage(sim, monkeypatch)
+    begin(sim, slots, 1)
+    sim.patience = 2 * SECONDS
+    served(sim, "a")
+    server = sim.group("a")
+    for spare in range(100):
+        shortage.spare, shortage.began = spare, None
+        by_hand(sim, "a", False)
+        assert server.running and server.is_suspended, spare
+        by_hand(sim, "a", True)
+        assert (sim.groups("a"), sim.state("a"), server.is_suspended) == ([server], "ready", False)
+        if shortage.began is None:
+            break
+    assert 3 < spare < 99
+    assert sim.shown("a")["warnings"] == []
+
+
+def test_a_helper_that_could_not_be_started_is_no_failed_checkpoint():
+    with pytest.raises(OSError, match="Too many open files"), no_descriptors(os.getpid()):
+        checkpoint.restore([], 0)

@@ -2,8 +2,18 @@
 
 import pytest
 
-from tests.support.scenes import begin, by_hand, on_demand, run, running, served, web
-from tests.support.simulation import slot
+from tests.support.scenes import (
+    HANGS,
+    begin,
+    by_hand,
+    numbers,
+    on_demand,
+    run,
+    running,
+    served,
+    web,
+)
+from tests.support.simulation import Simulation, slot
 from trtllmd.decide.rollout import Rollout
 from trtllmd.gpu.inventory import GpuFault
 from trtllmd.slot.machine import Phase
@@ -78,11 +88,43 @@ def test_a_second_bad_edit_on_the_way_back_goes_back_too(sim):
     assert "fails too" not in sim.wait(first).error and running(sim, "web") == ["1"]
 
 
+def reload_for_a_second(sim, slots):
+    sim.write(slots)
+    sim.wait(sim.node.reloader.reload(0, wait=False))
+    sim.sleep(1)
+
+
+@pytest.mark.parametrize("edit", [Simulation.write, reload_for_a_second])
+@pytest.mark.parametrize("settings", [{}, {"front": None}, {"replicas": 2}, {"on_demand": True}])
+def test_a_boot_goes_back_from_a_version_that_has_never_served(sim, edit, settings):
+    sim.start(web("--v=1", **settings))
+    sim.sleep(100)
+    if "on_demand" in settings:
+        served(sim, "web")
+        sim.sleep(10)
+    edit(sim, web("--v=2", "--exit=1", gpus=2, **settings))
+    sim.reboot()
+    sim.sleep(200)
+    for one in sim.node.slots:
+        assert "--v=1" in one.blueprint.settings.command and len(one.blueprint.assignment.gpus) == 1
+        assert sim.state(one.name) in ("ready", "sleeping")
+        assert "held out" in sim.shown(one.name)["drift"]
+
+
+def test_a_boot_keeps_a_new_version_that_works(sim):
+    run(sim, web("--v=1"))
+    sim.write(web("--v=2"))
+    sim.reboot()
+    sim.sleep(100)
+    assert (running(sim, "web"), sim.node.plan.goals) == (["2"], {})
+    assert [(number, how) for number, how, _ in numbers(sim)] == [(2, "start"), (1, "start")]
+
+
 def test_a_bad_edit_goes_back_past_a_bad_version_that_a_boot_started(sim):
     run(sim, web("--v=1"))
-    sim.write(web("--v=2", "--exit=1"))
+    sim.write(web("--v=2", HANGS))
     sim.reboot()
-    sim.until_state("web", "failed")
+    sim.sleep(10)
     assert "good version is back" in sim.reload(web("--v=3", "--exit=1")).error
     assert running(sim, "web") == ["1"]
 

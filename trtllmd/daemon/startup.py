@@ -15,7 +15,7 @@ from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import redactor_for
 from trtllmd.daemon import fallback
 from trtllmd.daemon.folders import Folders
-from trtllmd.daemon.held_out import without_held_out
+from trtllmd.daemon.last_good import with_ways_back, without_held_out
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.monitor_client import read_inventory
@@ -182,7 +182,7 @@ def _from_disk(
     )
     in_force, notes = without_held_out(in_force, found)
     return Start(
-        in_force,
+        with_ways_back(in_force, found),
         found,
         config,
         notes=[*dict.fromkeys(map(str, plan.problems)), *notes],

@@ -22,21 +22,19 @@ def targets_of(world: World, proposal: Proposal) -> dict[str, Batch]:
     return {name: one for name, one in targets.items() if not one.keys().isdisjoint(proposal.batch)}
 
 
-def new_goal(
-    world: World, name: str, target: Batch, fallbacks: Batch, has_served: Callable[[Batch], bool]
-) -> Goal:
+def new_goal(world: World, name: str, target: Batch, has_served: Callable[[Batch], bool]) -> Goal:
     """Returns a goal that leads the replica set to `target`, and knows its last good version.
 
     It inherits that version from a goal that it replaces, if that version has served.
     """
     good: Batch = {}
-    is_known = not fallbacks.keys().isdisjoint(target)
+    is_known = False
     for slot in target:
         earlier = world.goals.get(world.set_of.get(slot, ""))
         if earlier and (earlier.has_served or earlier.good[slot] is None):
             good[slot], is_known = earlier.good[slot], is_known or earlier.has_served
         else:
-            good[slot] = fallbacks.get(slot, world.in_force.get(slot))
+            good[slot] = world.in_force.get(slot)
     was_awake = any(copy.lifecycle.is_awake for copy in filter(None, map(world.active, target)))
     goal = Goal(
         target=target, good=good, has_served=is_known or has_served(good), was_awake=was_awake

@@ -41,8 +41,6 @@ class Draft:
     # Each of these slots restarts for the given reason, even if nothing about it has changed.
     restarts: Mapping[str, str] = field(default_factory=dict)
     drift: str | None = None  # This says why the draft differs from the config on disk.
-    # These are the last good versions of the slots whose version in force has never served.
-    fallbacks: Batch = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 

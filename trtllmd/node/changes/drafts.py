@@ -96,14 +96,11 @@ class Drafts:
             n: "--force" if force else "a link" for n in named if force or self._drift.link(n)
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
-        batch = self._batch_of(draft)
-        problems += map(config.locate, await self._safeguards.obstacles(batch))
+        problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
         gateway = None if only else config.node.gateway
         problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
         refuse_any(problems)
-        return replace(
-            draft, notes=tuple(map(str, problems)), fallbacks=await self._fallbacks(batch)
-        )
+        return replace(draft, notes=tuple(map(str, problems)))
 
     async def _of_version(self, name: str, version: Version) -> Draft:
         try:
@@ -129,23 +126,6 @@ class Drafts:
         self._secrets.learn(blueprint.settings for blueprint in earlier.values())
         refuse_any(problems)
         return Draft(earlier, only=name)
-
-    async def _fallbacks(self, batch: Batch) -> Batch:
-        """Returns the last version that served, for each edited set whose present one has not.
-
-        A reboot starts whatever is on disk, so the version in force may never have served.
-        """
-        sets: dict[str, Batch] = {}
-        for slot, old in self._plan.blueprints.items():
-            sets.setdefault(old.set_name, {})[slot] = old
-        fallbacks = Batch()
-        for name, members in sets.items():
-            is_edited = any(map(batch.get, members)) and name not in self._plan.goals
-            if is_edited and self._versions.of(name) and not self._versions.has_served(members):
-                with suppress(ConfigError, Refused):
-                    placed = self._batch_of(await self._restored(name, self._versions.of(name)[0]))
-                    fallbacks |= {slot: placed[slot] for slot in members if slot in placed}
-        return fallbacks
 
     def _batch_of(self, draft: Draft) -> Batch:
         return propose(self._snapshots.take(), draft).batch

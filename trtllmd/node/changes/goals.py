@@ -42,7 +42,7 @@ class Goals:
                 continue
             for slot in filter(None, map(self._slots.get, target)):
                 self._versions.note(slot)  # It may have passed a probe since it was last noted.
-            goal = goals.new_goal(world, name, target, draft.fallbacks, self._versions.has_served)
+            goal = goals.new_goal(world, name, target, self._versions.has_served)
             if old and goals.is_met(world, old):
                 self.finish([name], None)
                 goal = changed(goal, good=goal.good | old.target)

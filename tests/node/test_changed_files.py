@@ -70,6 +70,18 @@ def test_a_replaced_file_is_drift_until_a_reload_applies_it(sim, files, file, sl
     assert (drifted(sim), restarted(sim), len(sim.groups(slot))) == ([], {}, 2)
 
 
+def test_a_file_that_is_named_after_its_replica_counts_too(sim, files):
+    for name in ("r-1", "r-2"):
+        (files / f"{name}.keys").write_text("sk-alice-111111")
+    model = files / "m-00001-of-00002.gguf"
+    sim.reload({"r": llm("llama-cpp", "--api-key-file=files/{name}.keys", model=model, replicas=2)})
+    rewrite(files / "r-2.keys")
+    assert (drifted(sim), restarted(sim)) == (["r-2"], {"r-2": ("args",)})
+    assert [(one.number, one.files.keys()) for one in sim.node.versions.of("r")] == [
+        (1, {str(model)})
+    ]
+
+
 def test_a_log_or_the_same_text_again_changes_nothing(sim, files):
     for name in (
         "model/server.log",

@@ -292,6 +292,11 @@ def test_the_gateway_asks_llama_cpp_under_the_prefix_that_its_probes_have(bench,
     assert (spec.probes.ready_path, list_path(spec)) == ("/llm/health", "/llm/v1/models")
 
 
+def test_a_commands_key_file_may_be_named_after_its_slot(bench):
+    spec = bench.spec(command=["server", "--api-key-file", "/keys/{name}"])
+    assert spec.api_key.text_file == "/keys/a"
+
+
 def test_llama_cpp_fits_its_own_layers_and_takes_a_url_and_a_prefix(bench):
     url, env = "https://localhost/m.gguf", {"LLAMA_ARG_API_PREFIX": "/llm"}
     spec = bench.spec(runtime="llama-cpp", model=url, env=env)

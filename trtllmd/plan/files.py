@@ -17,6 +17,7 @@ from trtllmd.models.checkpoint import is_halved_at_load
 from trtllmd.models.facts import ModelFacts
 from trtllmd.runtimes.assemble.container import through
 from trtllmd.runtimes.assemble.options import find
+from trtllmd.runtimes.assemble.placeholders import fill
 
 # A model's folder may also hold logs, locks and notes, which no server loads.
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
@@ -76,7 +77,7 @@ def parts_of(path: str) -> list[str]:
 
 def _named_by(slot: SlotSettings, flags: tuple[str, ...]) -> Iterator[str]:
     for option in find(slot.args, *flags):
-        path = os.path.normpath(os.path.join(slot.workdir, option.value))
+        path = os.path.normpath(os.path.join(slot.workdir, fill(option.value, {"name": slot.name})))
         if on_host := (through(path, slot.container.mounts) if slot.container else path):
             yield on_host
 

@@ -50,13 +50,14 @@ class Command(Runtime):
 
     def _api_key(self) -> KeySources:
         words: list[str] = []
-        for word in (*self.settings.command, *self.settings.args):
+        slot = self.settings
+        for word in fill_all((*slot.command, *slot.args), {"name": slot.name}):
             with suppress(ValueError):  # one word may hold a whole command line, as after sh -c
                 words += shlex.split(word) if " --api-key" in word else [word]
         variables = tuple(filter(None, (server.KEY_VARIABLE for server in SERVERS.values())))
         value, file = options.last(words, "--api-key"), options.last(words, "--api-key-file")
         if value and (variable := re.fullmatch(r"\$\{?(\w+)\}?", value)):
             return KeySources(variables=(variable[1],))
-        file = file and os.path.join(self.settings.workdir, file)
+        file = file and os.path.join(slot.workdir, file)
         is_llama = any(os.path.basename(word) == LlamaCpp.PROGRAM for word in words)
         return KeySources(value, file, variables=variables, are_lists=is_llama)

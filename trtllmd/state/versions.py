@@ -28,7 +28,7 @@ def version_of(blueprint: Blueprint, secrets: Collection[str], salt: str) -> Ver
         hub=survey.facts.hub,
         image=survey.container.image if survey.container else None,
         links=survey.links,
-        files=without_keys(settings, survey.files),
+        files=without_keys(blueprint.settings, survey.files),
         env_file_digest=_digest(values, salt),
         plain_env_digest=_digest(plain, salt),
     )

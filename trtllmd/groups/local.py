@@ -12,7 +12,7 @@ from typing import TypeVar
 from trtllmd.common.tasks import first, in_thread, readable, sleep_awake
 from trtllmd.groups.base import GroupId, GroupStatus, Member, ProcessId, Snapshot
 from trtllmd.groups.shim_files import StatusReader
-from trtllmd.host import cgroup, procfs, sockets
+from trtllmd.host import cgroup, procfs, sockets, unpacked_envs
 from trtllmd.host.ownership import by_pid, by_token, by_variable, is_ours, ours_among
 from trtllmd.host.pidfd import collected_status, spare_pidfd, threads_killed
 from trtllmd.host.procfs import Process
@@ -160,6 +160,9 @@ class LocalGroup:
             return Snapshot(lines, stopped_rank(lines))
 
         return await try_in_thread(take, Snapshot([], None))
+
+    async def note_unpacked(self, stubs: list[int], tmp_dir: str, since: float) -> None:
+        await in_thread(unpacked_envs.note_used, stubs, tmp_dir, since)
 
     async def listener(self, port: int) -> ProcessId | None:
         def find() -> ProcessId | None:

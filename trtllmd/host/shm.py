@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from trtllmd.common.files import is_our_folder, remove_tree
 from trtllmd.common.folders import SHM_DIR
-from trtllmd.host import shm_scratch
+from trtllmd.host import shm_scratch, unpacked_envs
 
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # a Python built on an old glibc has no names for these
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
@@ -26,6 +26,7 @@ def sweep(
     with suppress(OSError):
         if is_our_folder(tmp_dir):
             shm_scratch.remove_noted(tmp_dir)
+            unpacked_envs.remove_noted(tmp_dir, called_off)
     with suppress(OSError):
         names = os.listdir(SHM_DIR)
     # sem_open("/NAME") makes the file sem.NAME.

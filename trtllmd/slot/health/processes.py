@@ -22,6 +22,7 @@ _RESCAN_INTERVAL = 60.0  # A rescan finds the stubs of models that were loaded s
 _ENGINE_PARTS = ("VLLM::EngineCor", "VLLM::Worker", "sglang::schedul", "sglang::detoken")
 _RESCAN_INTERVAL_IN_LOAD = 2.0
 _NOTICE_SECONDS = 20.0  # A server that notices a dead worker exits, and says more than we can.
+_NOTING_TIMEOUT = 0.5  # The environment of a process that is in the driver may be unreadable.
 _PAUSES_UNTIL_DOWN = (0.01, 0.02, 0.04, 0.08, *(0.1,) * 30)
 
 
@@ -31,7 +32,8 @@ async def first_loss(launch: Launch) -> Failure:
     while True:
         await launch.find_ranks()
         ranks = {process: rank for rank, process in launch.record.ranks.items()}
-        named = {m.id.pid: m for m in await group.members() if m.name == stubs.NAME}
+        await _note_unpacked(launch, members := await group.members())
+        named = {m.id.pid: m for m in members if m.name == stubs.NAME}
         # What a model's code forks has the stub's name too, and may exit when it likes.
         parents = {m.id: m.parent for m in named.values() if m.parent not in named}
         # Rank 0 can be ready before the last rank runs. One that hides is never found.
@@ -92,7 +94,8 @@ async def worker_lost_in_load(launch: Launch) -> Failure:
     group = launch.group
     ended: set[ProcessId] = set()
     while True:
-        parts = [part for part in await _engine_parts(group) if part.id not in ended]
+        await _note_unpacked(launch, members := await group.members())
+        parts = [part for part in _parts_among(members) if part.id not in ended]
         exits = [asyncio.ensure_future(group.exited(part.id)) for part in parts]
         if (position := await first(*exits, timeout=_RESCAN_INTERVAL_IN_LOAD)) is None:
             continue
@@ -108,6 +111,14 @@ async def worker_lost_in_load(launch: Launch) -> Failure:
         if not any(part.alive and part.name == lost.name for part in successors):
             code = os.waitstatus_to_exitcode(status)
             return failures.worker_died_in_load(lost.name, lost.id.pid, code)
+
+
+async def _note_unpacked(launch: Launch, members: Sequence[Member]) -> None:
+    """Notes the Python environments of Triton's stubs, which nothing shows once they are dead."""
+    if pids := [member.id.pid for member in members if member.name == stubs.NAME]:
+        began = time.time() - (time.monotonic() - launch.record.started)
+        noting = launch.group.note_unpacked(pids, launch.assignment.tmp_dir, began)
+        await first(noting, timeout=_NOTING_TIMEOUT)
 
 
 async def _engine_parts(group: Group) -> list[Member]:

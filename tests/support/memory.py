@@ -129,6 +129,9 @@ class MemoryGroup:
     async def snapshot(self, ranks):
         return Snapshot([f"pid {self.child.pid} (server): sleeping"], None)
 
+    async def note_unpacked(self, stubs, tmp_dir, since):
+        pass
+
     async def listener(self, port):
         return self.child if self.listening else None
 

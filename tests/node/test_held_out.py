@@ -108,6 +108,66 @@ def test_rotating_a_key_uses_up_no_history(sim):
     assert (running(sim, "web"), sim.group("web").spec.env["HF_TOKEN"]) == (["1"], "hf_secret5")
 
 
+def key_in_env_file(sim, version, key):
+    return with_env_file(sim, version, API_KEY=key)
+
+
+def key_in_env(sim, version, key):
+    return web(f"--v={version}", env={"API_KEY": key})
+
+
+@pytest.mark.parametrize("with_key", [key_in_env_file, key_in_env])
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_a_new_key_goes_to_the_version_that_a_rollback_chose(sim, with_key, then):
+    run(sim, with_key(sim, 1, "sk-old-111111"))
+    sim.reload(with_key(sim, 2, "sk-old-111111"))
+    sim.rollback("web")
+    sim.write(with_key(sim, 2, "sk-new-222222"))
+    then(sim)
+    launches = len(sim.groups("web"))
+    assert sim.reload().error is None and len(sim.groups("web")) == launches
+    assert (running(sim, "web"), sim.group("web").spec.env["API_KEY"]) == (["1"], "sk-new-222222")
+    assert "held out until" in sim.shown("web")["drift"]
+    assert (sim.reload(only="web").error, running(sim, "web")) == (None, ["2"])
+
+
+def test_a_version_that_failed_is_tried_again_with_a_new_key(sim):
+    run(sim, key_in_env(sim, 1, "sk-old-111111"))
+    for key in ("sk-old-111111", "sk-new-222222"):
+        assert sim.reload(web("--v=2", "--exit=1", env={"API_KEY": key})).error
+    assert tries(sim) == 2
+
+
+def abort_a_new_key(sim):
+    sim.begin_reload(key_in_env(sim, 2, "sk-new-222222"))
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+
+
+def abort_a_forced_restart(sim):
+    sim.begin(sim.node.reloader.reload(0, only="web", force=True))
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+
+
+def abort_a_rollback(sim):
+    sim.begin_rollback("web")
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [abort_a_new_key, abort_a_forced_restart, abort_a_rollback, lambda sim: sim.rollback("web", 2)],
+)
+def test_a_boot_never_goes_further_back_than_the_version_that_ran(sim, mishap):
+    run(sim, key_in_env(sim, 1, "sk-old-111111"))
+    sim.reload(key_in_env(sim, 2, "sk-old-111111"))
+    mishap(sim)
+    reboot(sim)
+    assert running(sim, "web") == ["2"]
+
+
 def test_a_boot_that_cannot_restore_the_last_good_version_whole_starts_the_files(sim):
     run(sim, with_env_file(sim, 1, BATCH=1))
     sim.begin_reload(with_env_file(sim, 2, BATCH=2))

@@ -61,7 +61,8 @@ def _with_last_good(in_force: InForce, held: HeldOut, found: Recovered) -> InFor
         if not (members and name in found.durable.versions):
             raise Refused(f"that change added or removed {name}")
         on_disk = versions.version_of(members[0], secrets, salt)
-        kept = found.durable.versions[name].versions
+        # A change that only renewed a secret is not undone by an older version.
+        kept = found.durable.versions[name].versions[: None if held.is_rollback else 1]
         if good := next((one for one in kept if not versions.is_same(one, on_disk)), None):
             earlier, problems = restored(good, members, in_force.node, secrets, salt)
             refuse_any(problems)

@@ -6,32 +6,42 @@ from collections.abc import Iterable, Mapping
 
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.records import HeldOut
+from trtllmd.state.versions import version_of
 
 
 def hold(
-    sets: Iterable[str], blueprints: Iterable[Blueprint], reason: str, node_id: str
+    sets: Iterable[str],
+    blueprints: Iterable[Blueprint],
+    reason: str,
+    node_id: str,
+    is_rollback: bool = False,
 ) -> HeldOut:
     """Returns the record that keeps these blueprints of these replica sets out."""
     members: dict[str, list[object]] = {name: [] for name in sets}
     for one in sorted(blueprints, key=lambda one: one.name):
         if one.set_name in members:
             image = one.survey.container.image.id if one.survey.container else None
+            settings = one.settings
+            files: object = one.survey.files
+            if is_rollback:
+                masked = version_of(one, (), node_id)
+                settings, files = masked.settings, [masked.files, masked.plain_env_digest]
+            read = [one.survey.facts.resolved, image, one.survey.links, files]
             # Without the defaults, a release that adds a key does not make it another version.
-            settings = one.settings.model_dump(exclude_defaults=True)
-            read = [one.survey.facts.resolved, image, one.survey.links, one.survey.files]
-            members[one.set_name].append([settings, read])
+            members[one.set_name].append([settings.model_dump(exclude_defaults=True), read])
 
     def digest(content: object) -> str:
         text = json.dumps([node_id, content], sort_keys=True)
         # The settings hold secrets, so the digest is kept too short to confirm a guess at one.
         return hashlib.sha256(text.encode()).hexdigest()[:6]
 
-    return HeldOut(digests={name: digest(one) for name, one in members.items()}, reason=reason)
+    digests = {name: digest(one) for name, one in members.items()}
+    return HeldOut(digests=digests, reason=reason, is_rollback=is_rollback)
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
     """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
-    return hold(held.digests, blueprints.values(), held.reason, node_id) == held
+    return hold(held.digests, blueprints.values(), held.reason, node_id, held.is_rollback) == held
 
 
 def drift_of(held: HeldOut, set_name: str) -> str:

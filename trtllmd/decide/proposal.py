@@ -41,6 +41,8 @@ class Draft:
     # Each of these slots restarts for the given reason, even if nothing about it has changed.
     restarts: Mapping[str, str] = field(default_factory=dict)
     drift: str | None = None  # This says why the draft differs from the config on disk.
+    # These slots were rolled back, and keep that version with the new secrets of the file.
+    rekeyed: Blueprints = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
@@ -65,12 +67,13 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     """
     current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
     held = {name: one for one in holds for name in one.digests} if draft.on_disk else {}
+    rekeyed = {name: one for name, one in draft.rekeyed.items() if one.set_name in held}
 
     def is_ours(one: Blueprint) -> bool:
-        is_left = one.set_name in leave or one.set_name in held
+        is_left = one.set_name in leave or (one.set_name in held and one.name not in rekeyed)
         return not is_left and draft.only in (None, one.name, one.set_name)
 
-    chosen = {name: one for name, one in draft.blueprints.items() if is_ours(one)}
+    chosen = {name: one for name, one in {**draft.blueprints, **rekeyed}.items() if is_ours(one)}
     others = {name: one for name, one in wanted.items() if not is_ours(one)}
     target = _placed(world, draft, others, chosen)
     ours = {name: one for name, one in (current | wanted | target).items() if is_ours(one)}
@@ -159,7 +162,8 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
     node_id = world.context.node_id
     if draft.on_disk is None:
         reason = draft.drift or "it was rolled back"
-        replaced = held_out.hold([draft.only or ""], world.wanted.values(), reason, node_id)
+        sets, wanted = [draft.only or ""], world.wanted.values()
+        replaced = held_out.hold(sets, wanted, reason, node_id, is_rollback=True)
         others = (one for one in world.held_out if one.digests != replaced.digests)
         return (*others, replaced)
     asked = {
@@ -169,7 +173,6 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
         one
         for one in world.held_out
         if asked.isdisjoint(one.digests) and held_out.is_in(one, draft.blueprints, node_id)
-        if not held_out.is_in(one, world.wanted, node_id)
     )
 
 

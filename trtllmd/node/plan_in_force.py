@@ -7,6 +7,7 @@ from trtllmd.allocation.claims import Claims, Kind, promised
 from trtllmd.common.record import changed
 from trtllmd.config.load import Config
 from trtllmd.config.secret_values import KnownSecrets
+from trtllmd.decide import held_out
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context
@@ -128,8 +129,8 @@ class PlanInForce:
     def held_out(self) -> tuple[HeldOut, ...]:
         return self._node_file.state.held_out
 
-    def hold_out(self, held_out: Iterable[HeldOut]) -> None:
-        self._node_file.set_held_out(held_out)
+    def hold_out(self, versions: Iterable[HeldOut]) -> None:
+        self._node_file.set_held_out(versions)
 
     def add_drift(self, reasons: Mapping[str, str]) -> None:
         self.drift |= reasons
@@ -184,6 +185,9 @@ class PlanInForce:
             was_refused=self.was_refused,
         )
         self._store.save(self._path, record)
+        if self.held_out:  # A boot would go back from a version that is both wanted and held out.
+            wanted, node_id = self.wanted(), self.context().node_id
+            self.hold_out(one for one in self.held_out if not held_out.is_in(one, wanted, node_id))
         # Others may read the node's state, and the address of a model may hold a password.
         sources = {name: b.survey.facts.source or "" for name, b in self.blueprints.items()}
         harmless = [name for name, text in sources.items() if self._secrets.redact(text) == text]

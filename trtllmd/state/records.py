@@ -42,6 +42,8 @@ class HeldOut(Record):
 
     digests: dict[str, str]  # By replica set. Sets that changed together are held out together.
     reason: str
+    # A version that failed may work with a new secret. One that was rolled back stays out with any.
+    is_rollback: bool = False
 
 
 class NodeState(Stored):

@@ -10,8 +10,9 @@ from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.tasks import first, in_thread, within
 from trtllmd.common.text import suggest
 from trtllmd.config.load import Config, load_config
-from trtllmd.config.secret_values import KnownSecrets
+from trtllmd.config.secret_values import KnownSecrets, secrets_of
 from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
+from trtllmd.decide import held_out
 from trtllmd.decide.proposal import Draft, OnDisk, propose, refuse_any, softened
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
@@ -28,8 +29,10 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import build_plan
 from trtllmd.plan.diff import edited_keys
+from trtllmd.plan.files import changed_files
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.records import Batch, Version
+from trtllmd.state.versions import version_of
 
 T = TypeVar("T")
 _SHORT_TIMEOUT, _NVML_TIMEOUT, _READING_TIMEOUT = 2.0, 5.0, 120.0
@@ -96,6 +99,7 @@ class Drafts:
             n: "--force" if force else "a link" for n in named if force or self._drift.link(n)
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
+        draft = replace(draft, rekeyed={} if only else await self._rekeyed(plan.blueprints))
         problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
         gateway = None if only else config.node.gateway
         problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
@@ -103,29 +107,45 @@ class Drafts:
         return replace(draft, notes=tuple(map(str, problems)))
 
     async def _of_version(self, name: str, version: Version) -> Draft:
+        members = [old for old in self._plan.blueprints.values() if old.set_name == name]
         try:
-            draft = await self._restored(name, version)
+            draft = Draft(await self._restored(members, version), only=name)
             refuse_any(await self._safeguards.obstacles(self._batch_of(draft)))
         except ConfigError as error:
             place = f"version {version.number} of {name}"
             raise ConfigError(replace(problem, file=place) for problem in error.problems) from None
         is_on_disk = await self._is_on_disk(draft.blueprints.values())
-        members = (old for old in self._plan.blueprints.values() if old.set_name == name)
         return replace(
             draft,
             restarts={old.name: "a link" for old in members if old.survey.links != version.links},
             drift=None if is_on_disk else f"it was rolled back to version {version.number}",
         )
 
-    async def _restored(self, name: str, version: Version) -> Draft:
-        members = [old for old in self._plan.blueprints.values() if old.set_name == name]
+    async def _restored(self, members: list[Blueprint], version: Version) -> dict[str, Blueprint]:
         secrets, salt = set(self._secrets.certain), self._versions.salt
         earlier, problems = await in_thread(
             restored, version, members, self._config.node, secrets, salt
         )
         self._secrets.learn(blueprint.settings for blueprint in earlier.values())
         refuse_any(problems)
-        return Draft(earlier, only=name)
+        return earlier
+
+    async def _rekeyed(self, on_disk: dict[str, Blueprint]) -> dict[str, Blueprint]:
+        """Returns the slots that were rolled back, with the secrets that the file has since got."""
+        rekeyed, node_id = dict[str, Blueprint](), self._plan.context().node_id
+        for held in self._plan.held_out:
+            members = [one for one in on_disk.values() if one.set_name in held.digests]
+            if not (held.is_rollback and members and held_out.is_in(held, on_disk, node_id)):
+                continue
+            old, new = self._plan.aim_of(members[0].name), members[0]
+            if old and (
+                secrets_of([old.settings], {}) != secrets_of([new.settings], {})
+                or changed_files(old.survey.files, new.survey.files)
+            ):
+                version = version_of(old, self._secrets.certain, self._versions.salt)
+                with suppress(ConfigError, Refused):
+                    rekeyed |= await self._restored(members, version)
+        return rekeyed
 
     def _batch_of(self, draft: Draft) -> Batch:
         return propose(self._snapshots.take(), draft).batch

@@ -74,11 +74,12 @@ def _key_names(path: str) -> dict[str, str]:
 def _by_digest(keys: dict[str, str], path: str) -> dict[str, str]:
     """Returns each key's name by the key's digest, so that no key reaches a log or a file."""
     names: dict[str, str] = {}
-    for name, key in keys.items():
+    for number, (name, key) in enumerate(keys.items(), 1):
+        # A bare key in base64 reads as a name and its padding, so the name is not shown.
+        if not key.strip("="):
+            raise refusal(path, f"entry {number} lacks its name or its key. Write NAME=KEY.")
         if not re.fullmatch("[!-~]+", key):
-            raise refusal(
-                path, f"the key of {name} is empty, or holds a space or a non-ASCII sign."
-            )
+            raise refusal(path, f"the key of {name} holds a space or a non-ASCII sign.")
         if (other := names.setdefault(hashlib.sha256(key.encode()).hexdigest(), name)) != name:
             raise refusal(path, f"{other} and {name} have the same key. Give each its own.")
     return names

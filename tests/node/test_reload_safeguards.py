@@ -243,3 +243,19 @@ def test_an_engine_that_is_replaced_restarts_it_only_once_it_is_whole(sim, engin
         )
         assert [change.kind for change in sim.reload().proposal.changes] == ["untouched"]
     assert [change.kind for change in sim.reload().proposal.changes] == ["restarted"]
+
+
+def test_an_emptied_keys_file_locks_no_one_out_unless_that_is_meant(sim):
+    def reload(keys):
+        (sim.folder / "keys").write_text(keys)
+        sim.write({})
+        sim.path.write_text(f'{sim.path.read_text()}\n[gateway]\nport = 9000\nkeys_file = "keys"')
+        sim.wait(sim.node.reloader.reload(0))
+        return list(sim.node.config.node.gateway.key_names.values())
+
+    sim.start({})
+    assert (reload(""), reload("alice=sk-1")) == ([], ["alice"])
+    with pytest.raises(ConfigError, match="keys: is now empty"):
+        reload("")
+    assert list(sim.node.config.node.gateway.key_names.values()) == ["alice"]
+    assert reload("# no one") == []

@@ -35,7 +35,7 @@ class Safeguards:
         return {slot.name: slot.blueprint for slot in self._slots if _is_running(slot)}
 
     async def emptied_files(self, config: Config, only: str | None) -> list[Problem]:
-        """Finds the emptied or missing files that would cost slots, or their variables.
+        """Finds the emptied or missing files that would cost slots, their variables or every key.
 
         `only` limits that to one replica set.
         """
@@ -51,13 +51,16 @@ class Safeguards:
             Problem(_GAP.format(slots=shorten(", ".join(names), 80)), printable(gap))
             for gap, names in lost.items()
         ]
-        env_files = {
+        emptied = {
             new.env_file
             for name, old in concerned.items()
             if (new := config.slots.get(name)) and new.env_file == old.settings.env_file
             if new.env_file and old.settings.env_file_values and not new.env_file_values
         }
-        for path in sorted(env_files):
+        before, after = self._fronts.gateway.settings, config.node.gateway
+        if not only and before and before.key_names and after and after.keys_file:
+            emptied.add(after.keys_file)
+        for path in sorted(emptied):
             if await in_thread(_is_empty, path):
                 problems.append(Problem(_EMPTIED, printable(path)))
         return problems

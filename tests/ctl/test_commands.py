@@ -141,6 +141,12 @@ def test_a_failed_start_shows_cause_evidence_and_advice(daemon, ctl):
     ]
 
 
+def test_a_slot_that_went_with_its_failed_change_is_traced_by_its_log(daemon, ctl):
+    result = {"name": "a", "ok": False, "state": "failed", "reason": "no", "failure": None}
+    daemon.answers["/v1/start"] = {"ok": False, "results": [result | {"log": "/log/a/current.log"}]}
+    assert ctl("start", "a")[1].splitlines()[-1] == "  More: /log/a/current.log"
+
+
 def test_a_dry_run_lists_what_would_change(daemon, ctl):
     changes = [
         {"slot": "a", "kind": "restarted", "keys": ["args", "env.X"], "effect": None},

@@ -13,6 +13,7 @@ from tests.support.scenes import (
     served,
     web,
 )
+from trtllmd.api.views import DaemonFacts, Views
 
 
 def never_refuses(sim):
@@ -41,7 +42,9 @@ def test_a_renamed_slot_keeps_its_front_and_its_history(sim, replicas, gpus, die
 @pytest.mark.parametrize("gpus", [1, 8])
 def test_a_rename_to_a_bad_version_goes_back(sim, gpus):
     run(sim, web("--v=1", name="old"), virtual_gpus=gpus)
-    error = sim.reload(web("--v=2", "--exit=1", name="new")).error
+    report = sim.reload(web("--v=2", "--exit=1", name="new"))
+    error, shown = report.error, Views(sim.node, DaemonFacts(1, 0)).results(report.results)
+    assert shown["results"][0]["log"] == str(sim.folder / "log/new/current.log")
     assert error.count("new did not come up") == 1 and ("never stopped" in error) == (gpus > 1)
     assert ever_behind(sim) == ([["1"]] if gpus > 1 else [["1"], [], ["1"]])
     assert (sim.states(), len(numbers(sim, "old"))) == ({"old": "ready"}, 1)

@@ -230,6 +230,7 @@ class ResultJson(TypedDict):
     reason: str | None
     failure: FailureJson | None
     warning: str | None
+    log: str | None  # It is given if the slot went with its change, and so can't be asked about.
 
 
 class ResultsJson(TypedDict):

@@ -267,7 +267,7 @@ class Views:
             "failures": [_failure(failure) for failure in slot.history.stored.failures],
             "outage": _outage(slot),
             "events": [cast(EventJson, one.model_dump()) for one in events[-_EXPLAINED_EVENTS:]],
-            "log": os.path.join(self._node.paths.logs(slot.name).path, CURRENT),
+            "log": self._log_of(slot.name),
         }
 
     def results(self, results: list[Result]) -> ResultsJson:
@@ -275,6 +275,7 @@ class Views:
         return {"ok": ok, "results": [self._result(result) for result in results]}
 
     def _result(self, result: Result) -> ResultJson:
+        is_gone = not result.ok and result.name not in self._node.plan.blueprints
         return {
             "name": result.name,
             "ok": result.ok,
@@ -282,7 +283,11 @@ class Views:
             "reason": self._text(result.reason),
             "failure": _failure(result.failure) if result.failure else None,
             "warning": self._text(result.warning),
+            "log": self._log_of(result.name) if is_gone else None,
         }
+
+    def _log_of(self, slot: str) -> str:
+        return os.path.join(self._node.paths.logs(slot).path, CURRENT)
 
     def pulled(self, pulled: list[Pulled]) -> PullJson:
         pulls: list[PulledJson] = self._node.secrets.redactor.deep(list(map(asdict, pulled)))

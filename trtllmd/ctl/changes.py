@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from trtllmd.common.terminal import show
+from trtllmd.common.text import printable
 from trtllmd.ctl.client import TIMEOUT, Client, Json, target
 from trtllmd.ctl.errors import DONE, FAILED, CommandError
 from trtllmd.ctl.explain import advice_for, other_evidence, telling_line
@@ -160,7 +161,8 @@ def _result(client: Client, result: ResultJson, *, rolled_back: bool) -> list[st
         lines += telling_line(failure)
         lines += [line for text in other_evidence(failure) for line in quoted(text, 4)]
         lines += wrap(_advice(client, name, failure), "  Advice: ")
-    return lines if result["ok"] else lines + wrap(f"More: trtllmctl explain {name}")
+    more = result.get("log") or f"trtllmctl explain {name}"
+    return lines if result["ok"] else [*lines, printable(f"  More: {more}")]
 
 
 def _advice(client: Client, name: str, failure: FailureJson) -> str:

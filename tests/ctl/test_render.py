@@ -71,6 +71,11 @@ def test_a_sound_slot_takes_one_line_with_its_model_and_the_clients_port():
     ]
 
 
+def test_a_path_that_lost_only_its_first_parts_is_marked():
+    lines = render(status(slot("a", model=f"/{'long/' * 20}models/m.gguf")))
+    assert " .../long/" in lines[1] and "/models/m.gguf " in lines[1]
+
+
 def test_a_sleeper_that_keeps_a_request_waiting_says_why():
     waiting = slot("a", "sleeping", reason="b has its GPU", front=front(9000, 2, 9001))
     assert render(status(waiting))[1:] == [

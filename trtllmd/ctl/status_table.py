@@ -117,9 +117,9 @@ def _model(slot: SlotJson) -> str | None:
 
 def _model_within(name: str, size: int) -> str:
     """Shortens a path or an id by its first parts, and only then by its end."""
-    while len(name) > size and (rest := name.partition("/")[2]):
-        name = rest
-    return shorten(name, size)
+    parts = name.split("/")
+    marked = (".../" + "/".join(parts[at:]) for at in range(1, len(parts)))
+    return next((one for one in (name, *marked) if len(one) <= size), shorten(parts[-1], size))
 
 
 def _front(name: str, front: FrontJson) -> str:

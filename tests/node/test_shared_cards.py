@@ -259,3 +259,22 @@ def test_every_request_is_served_through_crashes_stops_and_changes(sim, seed):
                 sim.respawn()
         sim.sleep(dice.choice([0.1, 2, 15]))
     sim.until(lambda: not sim.node.plan.goals and sim.state("web") == "ready")
+
+
+@pytest.mark.parametrize(("gpus", "size"), [(1, 20), (1, 30), (2, 20), (2, 50)])
+@pytest.mark.parametrize("sleepers", [{}, {"b": 25}, {"b": 50}])
+def test_the_dry_run_of_a_rename_says_where_the_new_server_starts(sim, gpus, size, sleepers):
+    def slots(name):
+        return web(name=name, gpu_memory=f"{size}GiB") | napping(sleepers)
+
+    begin(sim, slots("old"), gpus)
+    sim.sleep(40)
+    for name in sleepers:
+        served(sim, name)
+    sim.sleep(90)
+    said = sim.dry_run(slots("new")).effects["new"]
+    change, old = sim.begin_reload(), sim.group("old")
+    sim.until(lambda: sim.groups("new"))
+    is_beside = old.running
+    assert sim.wait(change).error is None
+    assert (f"on GPU {sim.gpus('new')[0]}; clients notice nothing" in said) == is_beside, said

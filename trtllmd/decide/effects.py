@@ -1,8 +1,10 @@
 """Says what clients will notice of a change, for a dry run."""
 
+from dataclasses import replace
+
 from trtllmd.allocation.claims import Claim, Kind
 from trtllmd.common.units import format_duration, format_ranges
-from trtllmd.decide import spare
+from trtllmd.decide import goals, spare
 from trtllmd.decide.proposal import Proposal
 from trtllmd.decide.standby import can_lend_gpus
 from trtllmd.decide.ties import addresses_of
@@ -14,6 +16,10 @@ from trtllmd.state.records import Batch
 def effects_of(world: World, proposal: Proposal) -> dict[str, str]:
     slots = [c.slot for c in proposal.changes if c.kind in ("added", "restarted", "removed")]
     batch = {slot: proposal.batch.get(slot, world.wanted.get(slot)) for slot in slots}
+    # A spare place is judged by the plan that the command leads to, without the slots it removes.
+    targets = goals.targets_of(world, proposal).items()
+    written = {name: goals.new_goal(world, name, one, lambda _: True) for name, one in targets}
+    world = replace(world, goals={**world.goals, **written})
     effects = {slot: effect for slot in batch if (effect := _effect(slot, batch, world))}
     return effects | proposal.untested
 

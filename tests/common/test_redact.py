@@ -64,6 +64,11 @@ def test_deep_masks_nested_text_and_short_secret_variables():
         ["https://me:hunter22@proxy:3128"],
         ["-H", "Authorization: Bearer hunter22"],
         ['{"api_key": "hunter22", "max_tokens": 100000}'],
+        ["{'api_key': 'hunter22'}"],
+        ["-hft", "hunter22"],
+        ["--kv-transfer-config.api_key", "hunter22"],
+        ["-H", "X-API-Key: hunter22", "-d", "the key: nothing"],
+        ["sh", "-c", "curl -H 'PRIVATE-TOKEN:hunter22' x"],
     ],
 )
 def test_secrets_are_found_in_command_lines(words):
@@ -79,3 +84,31 @@ def test_names_within_a_secret_give_only_a_few_more_secrets():
 def test_ordinary_arguments_hold_no_secret():
     words = ["--max-tokens", "100000", "--use-token", "--verbose", "http://host:8000/a@b"]
     assert not list(secrets_in(words))
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://me:p@ssword1@proxy:3128", f"http://me:{MASK}@proxy:3128"),
+        ("https://ghp_0123456789abcdef@host/x", f"https://{MASK}@host/x"),
+        ("https://somebody@host/x", "https://somebody@host/x"),
+        ("https://hooks.example/services/T0/B0/hunter22", MASK),
+        ("https://chat.example/api/webhooks/1/hunter22", MASK),
+        ("https://example/health", "https://example/health"),
+    ],
+)
+def test_what_gives_access_in_a_url_is_masked(url, shown):
+    for words in ([url], ["sh", "-c", f"curl '{url}' -d x"]):
+        assert Redactor(secrets_in(words))(url) == shown
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "non-default args: {{'api_key': {keys}, 'hf_token': {key}, 'port': 8000, 'model': 'm'}}",
+        "ServerArgs(api_key={key}, admin_api_key={key}, hf_token=None, served_model_name='m')",
+    ],
+)
+def test_the_keys_in_a_servers_list_of_its_settings_are_masked_though_unknown(line):
+    logged = line.format(key="'sk-one'", keys=["sk-one", "sk-two"])
+    assert Redactor(())(logged) == line.format(key=f"'{MASK}'", keys=f"'{MASK}'")

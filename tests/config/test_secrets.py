@@ -87,3 +87,20 @@ def test_a_model_that_follows_the_only_key_is_no_secret(load, program):
     slot = f'[slots.a]\nruntime = "command"\ncommand = "{program} --api-key sk-one-key org/model"'
     redact = redactor_for(load(slot).slots.values(), {})
     assert redact("sk-one-key org/model").split() == [MASK, "org/model"]
+
+
+def test_a_secret_with_a_placeholder_is_masked_as_each_replica_gets_it(load):
+    config = load("""[slots.server]
+        model_repository = "/m"
+        replicas = 2
+        env = { API_KEY = "sk-hunter22-{name}", CACHE_KEY = "{name}" }
+    """)
+    redact = redactor_for(config.slots.values(), {})
+    assert redact("sk-hunter22-server-2 server-2") == f"{MASK} server-2"
+
+
+def test_a_header_is_masked_whole_but_for_its_scheme(load):
+    headers = '{ Cookie = "id=hunter22; theme=dark", Authorization = "Basic aHVudGVy" }'
+    config = load(f'[slots.a]\nmodel_repository = "/m"\nhealth.headers = {headers}')
+    redact = redactor_for(config.slots.values(), {})
+    assert redact("id=hunter22; theme=dark Basic aHVudGVy") == f"{MASK} Basic {MASK}"

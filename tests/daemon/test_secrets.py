@@ -124,3 +124,14 @@ def test_after_a_restart_only_logs_that_can_still_be_masked_are_passed_on(node, 
         assert "first-key-123" not in text and "second-key-456" not in text
         assert text.count("log of launch 1 is withheld") == 1
         assert text.count("its key is <redacted>\n") == 2
+
+
+def test_a_hooks_webhook_and_a_key_from_the_servers_own_file_stay_hidden(node):
+    (node.folder / "settings").write_text("non-default args: {'api_key': ['hush-file']}\n")
+    hook = ["true", "-H", "X-API-Key: hush-header", "https://hooks.invalid/services/hush-url"]
+    command = ["sh", "-c", "cat settings; exec sleep 3600"]
+    node.run({"a": {"runtime": "command", "command": command, "hooks": {"on_event": hook}}})
+    until(lambda: "hush-file" in node.log("a"), "the server's output")
+    until(lambda: "on_event" in node.ctl("history", "a", "--json").stdout, "its version")
+    shown = everything_shown(node, "a") | {"history": node.ctl("history", "a", "--json").stdout}
+    assert list(leaks(shown)) == []

@@ -17,13 +17,20 @@ _MAX_NESTED = 16
 
 _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSWD|PASSPHRASE"
-    r"|(?:^|_)(?:TOKEN|KEY|APIKEY|API_KEYS|PASS|CREDENTIALS?)(?:_[0-9]+)?$|_PWD$"
+    r"|(?:^|_)(?:TOKEN|KEY|APIKEY|API_KEYS|PASS|CREDENTIALS?)(?:_[0-9]+)?$|_PWD$|^_HFT$"
 )
-_NAME = re.compile(r'(?<![\w-])(?:(-[\w-]+)\s+(?![\s-])|([\w-]+)(?:=|":\s*))')
+# It is a flag, a variable, a field of JSON, or a header, whose hyphen tells it from prose.
+_NAME = re.compile(
+    r"""(?<![\w-])(?:(-[\w-]+)\s+(?![\s-])|([\w-]+(?==|["']:)|\w+-[\w-]+(?=:))["']?(?:=|:\s*))"""
+)
 _VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^\s"']+)""")
 _CREDENTIAL = re.compile(
-    r"://[^/\s:@]*:([^/\s@]+)@|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
+    r"://[^/\s:@]*:([^/\s]+)@|://([\w-]{16,})@"  # A token may stand alone, in place of a user.
+    r"|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
+    r"|(https://[^\s\"']{0,200}hook[^\s\"']*)"  # Whoever has a webhook's URL can post there.
 )
+# Many releases of vLLM and SGLang log their settings, with keys from files that we don't keep.
+_LOGGED_KEY = re.compile(r"((?:api_key|hf_token)(?:=|': ))(?:'[^']+'|\[(?:'[^']*'(?:, )?)+\])")
 _VLLM_WITH_MODEL = re.compile(r"\bvllm serve [^-]|\bvllm\.entrypoints\.")
 _KEY_LIST = re.compile(r"--api[-_]key((?: +[^\s;&|<>-][^\s;&|<>]*)+)")
 
@@ -36,7 +43,7 @@ def is_secret_name(name: str) -> bool:
 def secrets_in(words: Iterable[str]) -> Iterator[str]:
     """Yields the values of --api-key, HF_TOKEN= and the like, and the passwords in URLs."""
     for before, word in pairwise(("", *words)):
-        if re.fullmatch(r"-[\w-]+", before) and is_secret_name(before) and word[:2] != "--":
+        if re.fullmatch(r"-[\w.-]+", before) and is_secret_name(before) and word[:2] != "--":
             yield word
         name, _, value = word.partition("=")
         if value and re.fullmatch(r"[\w-]+", name) and is_secret_name(name):
@@ -44,7 +51,7 @@ def secrets_in(words: Iterable[str]) -> Iterator[str]:
         # One word may hold a whole command line (sh -c), or JSON.
         yield from _named_values(word)
         for found in _CREDENTIAL.finditer(word):
-            yield found[1] or found[2]
+            yield next(filter(None, found.groups()))
 
 
 def vllm_keys_in(words: Iterable[str]) -> Iterator[str]:
@@ -76,6 +83,7 @@ class Redactor:
         self._forms = sorted(forms, key=lambda form: (-len(form), form))
 
     def __call__(self, text: str) -> str:
+        text = _LOGGED_KEY.sub(rf"\1'{MASK}'", text)
         present = [form for form in self._forms if form in text]
         # It takes one pass, so that a secret is never looked for inside a mask.
         return re.sub("|".join(map(re.escape, present)), MASK, text) if present else text

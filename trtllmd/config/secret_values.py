@@ -1,10 +1,16 @@
 """Which values of a config are secret."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 
-from trtllmd.common.redact import Redactor, is_secret_name, secrets_in, vllm_keys_in
+from trtllmd.common.redact import (
+    SHORTEST_SECRET,
+    Redactor,
+    is_secret_name,
+    secrets_in,
+    vllm_keys_in,
+)
 from trtllmd.config.settings import SlotSettings
 
 HEADER_VARIABLE = re.compile(r"\{env\.([^{}]+)\}")
@@ -46,7 +52,7 @@ def _env_file_values(slots: Iterable[SlotSettings]) -> set[str]:
     return {value for slot in slots for value in slot.env_file_values.values()}
 
 
-def _certain_secrets(slots: Iterable[SlotSettings], environ: Mapping[str, str]) -> set[str]:
+def _certain_secrets(slots: Sequence[SlotSettings], environ: Mapping[str, str]) -> set[str]:
     values: set[str] = set()
     variables = set(environ.items())
     command_lines: set[tuple[str, ...]] = set()
@@ -69,7 +75,11 @@ def _certain_secrets(slots: Iterable[SlotSettings], environ: Mapping[str, str]) 
         values.update(_secrets_in_variable(name, value))
     for words in command_lines:
         values.update(secrets_in(words), vllm_keys_in(words))
-    return values
+    # With little but the placeholder, a value would mask a slot's name.
+    named = [
+        one for one in values if "{name}" in one and len(one) - len("{name}") >= SHORTEST_SECRET
+    ]
+    return values | {one.replace("{name}", slot.name) for one in named for slot in slots}
 
 
 @lru_cache(1024)  # The daemon's whole environment is searched at each launch and each change.
@@ -84,4 +94,4 @@ def _header_secrets(slot: SlotSettings, environ: Mapping[str, str]) -> Iterator[
             variables = {**environ, **slot.variables}
             yield from (variables.get(variable, "") for variable in used)
         elif is_secret_name(name) or re.search("auth|cookie", name, re.IGNORECASE):
-            yield text.rpartition(" ")[2]  # without "Bearer"
+            yield re.sub("^[A-Za-z]+ +", "", text)  # without "Bearer"

@@ -82,6 +82,20 @@ def test_a_file_that_is_named_after_its_replica_counts_too(sim, files):
     ]
 
 
+@pytest.mark.parametrize(
+    ("args", "env"),
+    [
+        (["--api_key_file", "files/keys"], {}),
+        ([], {"LLAMA_ARG_API_KEY_FILE": "files/keys"}),
+        (["-mm", "files/keys"], {}),
+    ],
+)
+def test_a_file_counts_however_it_is_named(sim, files, args, env):
+    sim.reload({"a": llm("llama-cpp", *args, env=env, model=files / "m-00001-of-00002.gguf")})
+    rewrite(files / "keys")
+    assert list(restarted(sim)) == ["a"]
+
+
 def test_a_log_or_the_same_text_again_changes_nothing(sim, files):
     for name in (
         "model/server.log",

@@ -23,6 +23,7 @@ def boxed(*mounts, **more):
     [
         ({}, {}, "/home/daemon/.cache/huggingface/hub"),
         ({"HF_HOME": "/d"}, {"env": {"HF_HOME": "/own/{name}"}}, "/own/a/hub"),
+        ({}, {"args": ["--download-dir", "/own/{name}"]}, "/own/a"),
         ({"HF_HUB_CACHE": "/d"}, {}, "/d"),
         ({"HF_HUB_CACHE": "/d"}, boxed(), "/d"),
         ({"HF_HUB_CACHE": "/d"}, boxed("/hf:/root/.cache/huggingface"), "/hf/hub"),

@@ -54,7 +54,10 @@ def test_it_takes_its_size_whatever_its_neighbours_have(bench, model, runtime, f
     [
         ("vllm", ["--gpu_memory_utilization=0.3"]),
         ("vllm", ["--kv-cache-memory-bytes", "40G"]),
+        ("vllm", ["--kv-cache-memory=42949672960"]),  # vLLM's own log suggests this spelling.
+        ("vllm", ["--gpu-memory-util", "0.9"]),
         ("sglang", ["--mem-fraction-static", "0.1"]),
+        ("sglang", ["--mem-fraction", "0.9"]),
         ("trtllm-serve", ["--free_gpu_memory_fraction", "0.5"]),
         ("llama-cpp", ["-fitt", "512"]),
         ("llama-cpp", ["--fit", "off"]),
@@ -62,6 +65,14 @@ def test_it_takes_its_size_whatever_its_neighbours_have(bench, model, runtime, f
 )
 def test_args_that_contradict_it_are_refused(bench, model, runtime, args):
     assert "Keep one" in bench.refusal(**model(runtime, args=args)).message
+
+
+def test_llama_cpps_variables_count_as_its_flags_do(bench, model):
+    unfit = model("llama-cpp", env={"LLAMA_ARG_FIT": "off"})
+    assert "--fit off" in bench.refusal(**unfit).message
+    assert bench.problems(**unfit, args=["--fit", "on"]) == []
+    partly = {"LLAMA_ARG_N_GPU_LAYERS": "8", "LLAMA_ARG_PORT": "80", "LLAMA_ARG_FIT_TARGET": "0"}
+    assert bench.problems(**model("llama-cpp", gpu_memory="6GiB", env=partly)) == []
 
 
 def test_a_smaller_share_of_its_own_is_left_to_vllm(bench, model):

@@ -347,3 +347,12 @@ def test_the_default_probes_keep_the_digests_that_c751e94_stored(bench):
     for runtime in SERVERS:
         forms = bench.spec(runtime=runtime, model="org/name").probes.inference.forms
         assert stored <= set(map(repr, forms))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"args": ["--api-prefix", "/{name}"]}, {"env": {"LLAMA_ARG_API_PREFIX": "/{name}"}}],
+)
+def test_a_prefix_that_is_named_after_the_slot_is_probed(bench, settings):
+    blueprint = bench.blueprint(runtime="llama-cpp", model="org/name", **settings)
+    assert blueprint.spec().probes.ready_path == f"/{blueprint.name}/health"

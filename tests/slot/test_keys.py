@@ -33,7 +33,10 @@ def start(sim, settings):
         llm("sglang", f"--api-key={KEY}"),
         llm("llama-cpp", env={"LLAMA_API_KEY": f"{KEY},second"}),
         llm("llama-cpp", "--api-key-file", "keys"),
+        llm("llama-cpp", env={"LLAMA_ARG_API_KEY_FILE": "keys"}),
+        llm("vllm", "--api-key", "ses{name}me-1234"),
         slot("--api-key", KEY, health=PROBED),
+        slot("--api_key", KEY, health=PROBED),
         slot(env_file="env", health=PROBED),
         slot('exec serve --api-key "$MINE"', env={"MINE": KEY}, health=PROBED),
         slot(

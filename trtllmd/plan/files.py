@@ -16,18 +16,20 @@ from trtllmd.hub.facts import Wanted
 from trtllmd.models.checkpoint import is_halved_at_load
 from trtllmd.models.facts import ModelFacts
 from trtllmd.runtimes.assemble.container import through
-from trtllmd.runtimes.assemble.options import find
-from trtllmd.runtimes.assemble.placeholders import fill
+from trtllmd.runtimes.assemble.options import find, of_slot
 
 # A model's folder may also hold logs, locks and notes, which no server loads.
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
 _TEXTS = (".json", ".pbtxt", ".py", ".jinja", ".model", ".tiktoken", ".yaml", ".yml")
 _LOADED = (*_WEIGHTS, *_TEXTS)
 _FILE_FLAGS = {
-    "vllm": ("--config", "--chat-template", "--chat_template", "--tool-parser-plugin"),
+    "vllm": ("--config", "--chat-template", "--tool-parser-plugin"),
     "sglang": ("--config", "--chat-template"),
     "trtllm-serve": ("--config", "--extra_llm_api_options", "--chat_template"),
-    "llama-cpp": ("--chat-template-file", "--grammar-file", "--lora", "--mmproj", "--model-draft"),
+    "llama-cpp": (
+        *("--chat-template-file", "--grammar-file", "--lora", "--mmproj", "-mm"),
+        *("--model-draft", "--spec-draft-model", "-md"),
+    ),
 }
 _KEY_FLAGS = (
     "--api-key-file",
@@ -76,8 +78,8 @@ def parts_of(path: str) -> list[str]:
 
 
 def _named_by(slot: SlotSettings, flags: tuple[str, ...]) -> Iterator[str]:
-    for option in find(slot.args, *flags):
-        path = os.path.normpath(os.path.join(slot.workdir, fill(option.value, {"name": slot.name})))
+    for option in find(of_slot(slot), *flags):
+        path = os.path.normpath(os.path.join(slot.workdir, option.value))
         if on_host := (through(path, slot.container.mounts) if slot.container else path):
             yield on_host
 

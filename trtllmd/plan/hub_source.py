@@ -60,7 +60,7 @@ def hub_source(runtime: Runtime, environ: Mapping[str, str]) -> HubSource | None
         cache=cache,
         load_format="gguf",
         gguf=runtime.option("--hf-file", "-hff") or quantization,
-        with_projector=not (runtime.sets(*_OWN_PROJECTOR) or runtime.variable("LLAMA_ARG_MMPROJ")),
+        with_projector=not runtime.sets(*_OWN_PROJECTOR),
     )
     return HubSource(wanted, env)
 

@@ -9,8 +9,6 @@ from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.assemble.placeholders import fill_all
 from trtllmd.runtimes.spec import LaunchSpec
 
-_NAME_FLAGS = ("--served-model-name", "--served_model_name")
-
 
 def claimed_names(slot: SlotSettings) -> list[str]:
     """Returns the names that the operator has chosen for a slot that the gateway offers."""
@@ -36,4 +34,4 @@ def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
 def _named_in(argv: Sequence[str], runtime: str, variable: str) -> list[str]:
     if runtime == "llama-cpp":
         return [*filter(None, (options.last(argv, "--alias", "-a") or variable).split(","))]
-    return [*filter(None, options.last_list(argv, *_NAME_FLAGS))]
+    return [*filter(None, options.last_list(argv, "--served-model-name"))]

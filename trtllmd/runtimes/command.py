@@ -53,7 +53,7 @@ class Command(Runtime):
         slot = self.settings
         for word in fill_all((*slot.command, *slot.args), {"name": slot.name}):
             with suppress(ValueError):  # one word may hold a whole command line, as after sh -c
-                words += shlex.split(word) if " --api-key" in word else [word]
+                words += shlex.split(word) if re.search(" --api[-_]key", word) else [word]
         variables = tuple(filter(None, (server.KEY_VARIABLE for server in SERVERS.values())))
         value, file = options.last(words, "--api-key"), options.last(words, "--api-key-file")
         if value and (variable := re.fullmatch(r"\$\{?(\w+)\}?", value)):

@@ -84,7 +84,7 @@ def remembered_list(slot: Slot) -> ModelList | None:
 
 def api_prefix(spec: LaunchSpec) -> str:
     """Returns what llama.cpp was told to put before its routes."""
-    given = options.last(spec.argv, "--api-prefix", "--api_prefix")
+    given = options.last(spec.argv, "--api-prefix")
     return given or spec.env.get("LLAMA_ARG_API_PREFIX", "")
 
 
@@ -97,7 +97,7 @@ def _keys(spec: LaunchSpec) -> list[str] | None:
     sources = spec.api_key
     if sources.text_file or sources.yaml_file:
         return None
-    keys = options.last_list(spec.argv, "--api-key", "--api_key") if sources.value else []
+    keys = options.last_list(spec.argv, "--api-key") if sources.value else []
     if sources.variables and not keys:
         keys = list(filter(None, map(spec.environment(os.environ).get, sources.variables)))
     keys = keys or list(filter(None, [sources.value]))

@@ -4,6 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from trtllmd.config.settings import SlotSettings
+from trtllmd.runtimes.assemble.environment import operator_variables
+from trtllmd.runtimes.assemble.placeholders import fill_all
+
+_LLAMA = "LLAMA_ARG_"
+
 
 class Option(NamedTuple):
     written: str  # This lacks the value, which may be a secret.
@@ -11,12 +17,29 @@ class Option(NamedTuple):
     span: range  # These are the positions of its words.
 
 
+def of_slot(slot: SlotSettings) -> list[str]:
+    """Returns `args` with {name} filled, after the flags that llama.cpp reads from variables."""
+    values = {"name": slot.name}
+    variables = operator_variables(slot, values) if slot.runtime == "llama-cpp" else {}
+    flags = (
+        f"--{name.removeprefix(_LLAMA).lower()}={value}"
+        for name, value in variables.items()
+        if name.startswith(_LLAMA) and value not in ("", "0", "false")
+    )
+    return [*flags, *fill_all(slot.args, values)]
+
+
 def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterator[Option]:
-    """Yields each `--name=value` and `--name value`. `abbreviated` also takes a name's start."""
+    """Yields each `--name=value` and `--name value`. `abbreviated` also takes a name's start.
+
+    In a name, - and _ are the same, as they are to vLLM and llama.cpp.
+    """
+    wanted = [name.replace("_", "-") for name in names]
     for at, word in enumerate(args):
         written, equals, value = word.partition("=")
-        shortened = abbreviated and len(written) > 2 and any(n.startswith(written) for n in names)
-        if not (shortened or written in names):
+        name = written[:2] + written[2:].replace("_", "-")
+        shortened = abbreviated and len(name) > 2 and any(one.startswith(name) for one in wanted)
+        if not (shortened or name in wanted):
             continue
         if equals or at + 1 == len(args):
             yield Option(written, value, range(at, at + 1))
@@ -24,8 +47,9 @@ def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterato
             yield Option(written, args[at + 1], range(at, at + 2))
 
 
-def last(args: Sequence[str], *names: str) -> str | None:
-    return next((option.value for option in reversed([*find(args, *names)])), None)
+def last(args: Sequence[str], *names: str, abbreviated: bool = False) -> str | None:
+    values = [option.value for option in find(args, *names, abbreviated=abbreviated)]
+    return values[-1] if values else None
 
 
 def last_list(args: Sequence[str], *names: str) -> list[str]:

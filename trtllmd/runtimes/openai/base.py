@@ -20,7 +20,12 @@ from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.assemble.container import on_host
 from trtllmd.runtimes.assemble.placeholders import fill, fill_all
 from trtllmd.runtimes.base import Runtime, ServerTraits
-from trtllmd.runtimes.openai.memory import memory_arguments, memory_problems, own_share
+from trtllmd.runtimes.openai.memory import (
+    OFTEN_SHORTENED,
+    memory_arguments,
+    memory_problems,
+    own_share,
+)
 from trtllmd.runtimes.openai.sleep import SleepSupport
 from trtllmd.runtimes.spec import InferenceProbe, KeySources, MetricNames, Progress, Sleep
 
@@ -143,14 +148,9 @@ class OpenAiServer(Runtime):
         return next((word for word in self.settings.args[:1] if word in self.SUBCOMMANDS), None)
 
     def value_of(self, *flags: str) -> str | None:
-        """Returns the last value of these flags in `args`. In a long flag, - and _ are the same."""
-        spellings = {
-            f"--{flag[2:].replace(a, b)}"
-            for flag in flags
-            if flag[1] == "-"
-            for a, b in ("-_", "_-")
-        }
-        return options.last(self.settings.args, *flags, *spellings)
+        """Returns the last value of these flags in `args`, or else in llama.cpp's variables."""
+        abbreviated = not OFTEN_SHORTENED.isdisjoint(flags)
+        return options.last(options.of_slot(self.settings), *flags, abbreviated=abbreviated)
 
     def sets(self, *flags: str) -> bool:
         """Says whether any of these flags is set, in `args` or in the options file."""
@@ -167,9 +167,8 @@ class OpenAiServer(Runtime):
         return self.settings.variables.get(name)
 
     def file_of(self, *flags: str) -> str | None:
-        name = self.value_of(*flags)
-        slot = self.settings
-        return name and on_host(os.path.join(slot.workdir, fill(name, {"name": slot.name})), slot)
+        name, slot = self.value_of(*flags), self.settings
+        return name and on_host(os.path.join(slot.workdir, name), slot)
 
     def written_sizes(self) -> dict[str, str]:
         found = {name: self.value_of(*flags) for name, flags in self.SIZE_FLAGS.items()}
@@ -201,7 +200,7 @@ class OpenAiServer(Runtime):
 
     def problems(self, assignment: Assignment) -> Iterator[Problem]:
         for flag, key in (_OUR_FLAGS | dict.fromkeys(self.MODEL_FLAGS, "model")).items():
-            if self.value_of(flag) is not None:
+            if any(options.find(self.settings.args, flag)):  # Our flag overrules a variable.
                 yield Problem(f"trtllmd sets {flag} itself. Use the key {key}.", key="args")
         if self.sets(*TLS_FLAGS):
             message = (
@@ -350,7 +349,7 @@ class OpenAiServer(Runtime):
         if name is None and not self.sets("--served-model-name"):
             name = self.model_source
         # Old versions need the name. New ones refuse only a wrong one.
-        model = {"model": fill(name, {"name": self.settings.name})} if name else {}
+        model = {"model": name} if name else {}
         probe = None
         routes = sorted(self.PROBED_ROUTES, key=lambda route: route not in self.likely_routes)
         if self.subcommand:

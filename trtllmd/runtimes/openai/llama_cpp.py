@@ -67,13 +67,13 @@ class LlamaCpp(OpenAiServer):
 
     def more_arguments(self, values: Mapping[str, str]) -> list[str]:
         argv, pin = ["--metrics"], self.facts.hub
-        if pin and not self.variable("LLAMA_ARG_ALIAS"):
+        if pin:
             argv += self.name_arguments("--alias", "-a")
         return [*argv, "--mmproj", pin.projector] if pin and pin.projector else argv
 
     def server(self, assignment: Assignment) -> ServerTraits:
         usual = super().server(assignment)
-        prefix = self.value_of("--api-prefix") or self.variable("LLAMA_ARG_API_PREFIX") or ""
+        prefix = self.value_of("--api-prefix") or ""
         assert usual.progress
         # In old builds a waiting request holds one of a few threads, and /health waits behind it.
         env = {"LLAMA_ARG_THREADS_HTTP": "128"}

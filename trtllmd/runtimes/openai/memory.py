@@ -24,6 +24,8 @@ _FLAGS = {
     "trtllm-serve": ("--kv_cache_free_gpu_memory_fraction", "--free_gpu_memory_fraction"),
     "llama-cpp": ("--fit-target", "-fitt"),
 }
+# argparse takes the start of a flag for the whole, and vLLM's log suggests --kv-cache-memory.
+OFTEN_SHORTENED = {*_FLAGS["vllm"], SGLANG_SHARE}
 # With any of these, less is on the GPU than the files hold.
 _SHRINKS_WEIGHTS = (
     *("--quantization", "-q", "--cpu-offload-gb"),

@@ -44,9 +44,9 @@ class Sglang(OpenAiServer):
         each_request=("sglang:generation_tokens_total", "sglang:prompt_tokens_total"),
     )
     SIZE_FLAGS = {
-        "tp": ("--tp-size", "--tp", "--tensor-parallel-size", "--tensor-parallel", "--tp_size"),
-        "pp": ("--pp-size", "--pp", "--pipeline-parallel-size", "--pp_size"),
-        "dp": ("--dp-size", "--dp", "--data-parallel-size", "--dp_size"),
+        "tp": ("--tp-size", "--tp", "--tensor-parallel-size", "--tensor-parallel"),
+        "pp": ("--pp-size", "--pp", "--pipeline-parallel-size"),
+        "dp": ("--dp-size", "--dp", "--data-parallel-size"),
     }
     CONFIG_FLAGS = ("--config",)
     MODEL_FLAGS = ("--model-path", "--model")

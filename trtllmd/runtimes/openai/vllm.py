@@ -50,15 +50,10 @@ class Vllm(OpenAiServer):
         engine_header="X-data-parallel-rank",
     )
     SIZE_FLAGS = {
-        "tp": ("--tensor-parallel-size", "-tp", "--tensor-parallel", "--tensor_parallel_size"),
-        "pp": (
-            "--pipeline-parallel-size",
-            "-pp",
-            "--pipeline-parallel",
-            "--pipeline_parallel_size",
-        ),
-        "cp": ("-pcp", "--prefill_context_parallel_size"),
-        "dp": ("--data-parallel-size", "-dp", "--data_parallel_size"),
+        "tp": ("--tensor-parallel-size", "-tp", "--tensor-parallel"),
+        "pp": ("--pipeline-parallel-size", "-pp", "--pipeline-parallel"),
+        "cp": ("-pcp", "--prefill-context-parallel-size"),
+        "dp": ("--data-parallel-size", "-dp"),
     }
     CONFIG_FLAGS = ("--config",)
     MODEL_FLAGS = ("--model",)

@@ -146,6 +146,19 @@ def test_the_daemon_may_die_inside_any_call(node, guest, faults, runtime, way, r
         assert node.wait_daemon(other_than_pid=daemon)["slots"][0]["restarts"] == 0
 
 
+def test_the_loss_of_the_gpu_monitor_costs_no_sleeper(node, guest, faults, nvml):
+    begin(node, a=(a := guest()))
+    pid = pid_behind(a)
+    (faults / "hold.sleep").touch()
+    node.ctl("sleep", "a", "--no-wait")
+    until((faults / "held").exists, "the call")
+    nvml.driver(loaded=False)
+    os.kill(*nvml.listeners(0), signal.SIGKILL)
+    (faults / "hold.sleep").unlink()
+    sleep(node)
+    assert alive(pid) and pid_behind(a) == pid
+
+
 def test_the_oldest_sleeper_leaves_a_card_that_runs_short(node, guest, nvml):
     nvml.set(0, memory_bytes=80 * 2**30)
     slots = {name: guest(env={"RELEASE": "0.33"}) for name in "abcd"}

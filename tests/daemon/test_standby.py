@@ -172,6 +172,15 @@ def test_a_server_whose_sleep_fails_serves_on(node, guarded, faults):
     build(node)
 
 
+def test_a_server_that_stands_aside_wakes_on_a_card_that_was_cordoned_since(node, guarded, faults):
+    pid = node.run({"a": (a := guarded())})["a"]["pid"]
+    (faults / "hold.load").touch()
+    node.ctl("standby", "a", "--no-wait")
+    node.wait(lambda now: now["slots"][0]["standby"]["pid"], "the standby's load")
+    assert node.ctl("cordon", "0").returncode == 0
+    assert pid_behind(a) == pid
+
+
 def test_a_bad_version_costs_a_wake_and_no_request(node, guarded, faults):
     node.run({"a": (a := guarded())})
     before = build(node)

@@ -13,7 +13,7 @@ from trtllmd.allocation.assignment import AssignedGpu, Assignment
 from trtllmd.allocation.claims import memory_of
 from trtllmd.allocation.pool import label
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import despite_shortages, first, in_thread
+from trtllmd.common.tasks import despite_shortages, first, in_thread, sleep_awake
 from trtllmd.common.units import format_size
 from trtllmd.groups.base import Backend
 from trtllmd.node.gpus.users import GpuUsers
@@ -31,9 +31,10 @@ from trtllmd.state.records import Checkpoint
 # Sleepers may keep this share of a card that an on-demand slot has to itself. A vLLM that wants 92%
 # of the card still starts then.
 _FOR_SLEEPERS = 0.07
-_ROOM_TIMEOUT, _DEATH_TIMEOUT = 30.0, 60.0
+_ROOM_TIMEOUT, _UNKNOWN_TIMEOUT, _DEATH_TIMEOUT = 30.0, 3.0, 60.0
 _BETWEEN_RELIEFS, _POLL = 2.0, 0.02
 _SHORT_OF_MEMORY = "the host was short of memory"
+_UNKNOWN = "the driver does not say how much is free on its GPU"
 
 
 class Room:
@@ -124,26 +125,31 @@ class Room:
     ) -> None:
         """Waits until each GPU has the bytes in `needs` free, or raises SleepError.
 
-        This must be sure beforehand, as a wake that runs out of memory can't be tried again.
+        This must be sure beforehand, as a wake that runs out of memory can't be tried again. But
+        NVML may be stuck, and is not asked about a cordoned card. The wake is then tried all the
+        same, since its failure costs no more than giving up would.
         """
         if not self._gpus.is_monitored:
             return
-        obstacle, has_freed = None, False
+        obstacle = None
 
         async def until_free() -> None:
-            nonlocal obstacle, has_freed
-            while True:
+            nonlocal obstacle
+            has_freed, unknown_for = False, 0.0
+            while unknown_for < _UNKNOWN_TIMEOUT:
                 obstacle = await self._users.obstacle(launch.assignment, settle=False)
                 if not obstacle:
                     obstacle = await self._lack(launch, needs, may_free=not has_freed)
-                    has_freed = True  # NVML shows a stopped sleeper's memory for a moment longer.
+                    # NVML shows a stopped sleeper's memory for a moment longer.
+                    has_freed |= obstacle != _UNKNOWN
                 if not obstacle:
                     return
+                unknown_for = unknown_for + _POLL if obstacle == _UNKNOWN else 0
                 explain(f"it waits to wake: {obstacle}")
                 await asyncio.sleep(_POLL)
 
-        if await first(until_free(), timeout=_ROOM_TIMEOUT) is None:
-            raise SleepError(obstacle or "the driver does not say how much is free on its GPU")
+        if await first(until_free(), sleep_awake(_ROOM_TIMEOUT)):
+            raise SleepError(obstacle or _UNKNOWN)
 
     async def _lack(self, launch: Launch, needs: Mapping[str, int], may_free: bool) -> str | None:
         """Says which GPU has too little free, if any. With `may_free`, it stops sleepers."""
@@ -151,8 +157,8 @@ class Room:
         for gpu in launch.assignment.gpus:
             usage, need = usages.get(gpu.uuid), needs[gpu.uuid]
             if not (usage and usage.memory_total):
-                return "the driver does not say how much is free on its GPU"
-            if (free := usage.memory_total - (usage.memory_used or 0)) < need:
+                obstacle = obstacle or _UNKNOWN
+            elif (free := usage.memory_total - (usage.memory_used or 0)) < need:
                 obstacle = f"{label(gpu)} has {format_size(free)} free, and it needs "
                 obstacle += format_size(need)
                 if may_free:

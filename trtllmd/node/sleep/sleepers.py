@@ -163,7 +163,8 @@ class Sleepers:
         A server may say that it sleeps, and free nothing.
         """
         await self._users.sample()
-        measured = self._users.use_of(launch)
+        # Where NVML has not answered, the figure is from before the sleep.
+        measured = {u: n for u, n in self._users.use_of(launch).items() if u in self._users.usage}
         left = {gpu.uuid: measured.get(gpu.uuid, USUAL_REMAINDER) for gpu in launch.assignment.gpus}
         for uuid, awake in kept.awake.items():
             if left[uuid] > max(awake / 2, 2 * USUAL_REMAINDER):

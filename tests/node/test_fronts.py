@@ -73,6 +73,31 @@ def test_a_drain_waits_for_the_fronts_count(sim):
     assert "cut 2 requests" in sim.act("stop", "web")[0].warning
 
 
+@pytest.mark.parametrize("trouble", ["a pause", "a pause in drain_delay", "no count"])
+def test_the_daemons_own_trouble_in_a_drain_cuts_no_request(sim, trouble):
+    run(sim, web("--v=1", drain_delay="5s"))
+    sim.proxy.in_flight["web.1"] = 1
+    stop = sim.begin_act("stop", "web")
+    sim.sleep(1 if "drain_delay" in trouble else 10)
+    if trouble == "no count":  # The daemon has no descriptor, or its folder hangs.
+        sim.proxy.deaf_until = sim.now + 10
+    else:
+        sim.loop.pause(100)
+    sim.sleep(20)
+    assert sim.group("web").signals == []
+    sim.proxy.in_flight.clear()
+    assert sim.wait(stop)[0].warning is None
+
+
+def test_the_requests_that_ended_with_their_proxy_are_not_blamed_on_a_stop(sim):
+    run(sim, web("--v=1"))
+    sim.proxy.in_flight["web.1"] = 1
+    stop = sim.begin_act("stop", "web")
+    sim.sleep(5)
+    sim.proxy.pid, sim.proxy.deaf_until = None, math.inf
+    assert sim.wait(stop)[0].warning is None
+
+
 @pytest.mark.parametrize("others_wait", [False, True])
 def test_a_stalled_upload_is_cut_early_only_if_other_requests_wait(sim, others_wait):
     run(sim, web("--v=1"))

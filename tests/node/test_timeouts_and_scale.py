@@ -69,6 +69,18 @@ def test_a_pause_cuts_no_request(sim):
     assert (sim.wait(stop)[0].warning, request.done.is_set()) == (None, True)
 
 
+def test_a_pause_in_the_wait_for_a_front_cuts_no_request_that_came_past_it(sim):
+    sim.backend.new_group = LlmGroup
+    sim.run({"a": llm("vllm", "--page=vllm", stop_timeout="40s", front=9000)})
+    sim.sleep(5)
+    sim.proxy.in_flight["a.1"] = 1
+    request, stop = sim.group("a").submit(20), sim.begin_act("stop", "a")
+    sim.sleep(5)
+    sim.loop.pause(100)
+    sim.proxy.in_flight.clear()
+    assert (sim.wait(stop)[0].warning, request.done.is_set()) == (None, True)
+
+
 def test_a_request_to_probe_is_not_dropped_while_a_probe_runs(sim):
     sim.backend.new_group = LlmGroup
     rarely = {"interval": "1h", "inference": {"path": "/infer", "interval": "1h"}}

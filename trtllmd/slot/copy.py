@@ -291,8 +291,8 @@ class Copy:
         if action is Action.KILL_WITH_EVIDENCE and launch.record.condemned is None:
             seconds = self.blueprint.settings.start_timeout
             launch.note_failure(failures.start_timed_out(seconds, before.reason))
-        elif action is Action.DRAIN or (after.asked and before.phase in machine.ALIVE):
-            launch.note_stop(after.asked, began=after.since + after.delay)
+        elif after.phase is Phase.DRAINING or (after.asked and before.phase in machine.ALIVE):
+            launch.note_stop(after.asked, began=after.since + after.delay + after.paused)
 
     def cancel_timers(self) -> None:
         """Cancels the timers when the daemon leaves. The next daemon sets its own."""

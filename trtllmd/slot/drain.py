@@ -58,11 +58,14 @@ async def drain(withdraw: Withdraw, launch: Launch, health: HealthChecker) -> No
 
 async def _let_requests_finish(launch: Launch, health: HealthChecker, withdraw: Withdraw) -> None:
     timeout = launch.record.blueprint.settings.stop_timeout
-    until = launch.record.stop_began + time_for_requests(timeout)
+
+    def time_left() -> float:  # A pause of the machine moves `stop_began`.
+        return launch.record.stop_began + time_for_requests(timeout) - time.monotonic()
+
     # This is done even if it is not known as ready, as the last daemon may not have stored that.
-    left = await withdraw(launch, until - time.monotonic())
+    left = await withdraw(launch, time_left())
     if not left and launch.record.ready is not None:
-        left = await requests_left(launch, health, until - time.monotonic())
+        left = await requests_left(launch, health, time_left())
     if left:
         launch.note_stop_warning(
             f"the stop cut {plural(left, 'request')} that had not finished in time; "

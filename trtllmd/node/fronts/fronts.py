@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import first
+from trtllmd.common.tasks import first, sleep_awake
 from trtllmd.common.text import plural
 from trtllmd.config.settings import SlotSettings
 from trtllmd.front.error_reports import NO_SERVER
@@ -125,7 +125,8 @@ class Fronts:
     async def withdraw(self, launch: Launch, seconds: float) -> int:
         """Takes the server out of its front, and waits up to `seconds` for its requests to end.
 
-        It returns how many are left. A proxy that can't be asked holds up a signal only briefly.
+        It returns how many are left. A proxy that can't be asked holds up a signal only briefly,
+        unless its last count showed requests.
         """
         left = 0
 
@@ -135,7 +136,7 @@ class Fronts:
             await self._serve()
             while failures < _TRIES and self.proxy.pid:
                 requests = self.requests_of(launch) if await self.sample() else None
-                if (left := requests or 0) > 0:
+                if (left := left if requests is None else requests) > 0:
                     failures = 0
                     await asyncio.sleep(min(max((time.monotonic() - began) / 20, _SOON), 0.25))
                 elif requests == 0:
@@ -151,8 +152,8 @@ class Fronts:
         elif self._job and (
             launch.record.blueprint.settings.front or self.requests_of(launch) != 0
         ):
-            await first(until_idle(), self._close_stalled(launch), timeout=max(seconds, 0))
-        return left
+            await first(until_idle(), self._close_stalled(launch), sleep_awake(max(seconds, 0)))
+        return left if self.proxy.pid else 0
 
     async def _close_stalled(self, launch: Launch) -> None:
         """Keeps closing the server's stalled uploads, but only while other requests wait."""

@@ -53,6 +53,18 @@ def test_the_key_is_found_wherever_the_server_finds_it(sim, settings):
     assert sim.node.slots["a"].health.inference.tally.has_passed
 
 
+def test_a_key_file_that_could_not_be_read_is_read_again(sim):
+    (keys := sim.folder / "keys").write_text(KEY)
+    start(sim, llm("llama-cpp", "--api-key-file", "keys"))
+    keys.unlink()  # A mount that is away, or a lack of descriptors, looks the same.
+    sim.respawn()
+    sim.sleep(5)
+    keys.write_text(KEY)
+    sim.sleep(120)
+    assert sim.shown("a")["warnings"] == []
+    assert sim.node.slots["a"].health.inference.tally.has_passed
+
+
 def test_a_key_that_the_daemon_inherits_is_used_too(sim, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
     assert start(sim, llm("vllm")) == []

@@ -3,10 +3,9 @@
 import asyncio
 import os
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 
 from trtllmd.common.redact import Redactor
-from trtllmd.common.tasks import first, in_thread
+from trtllmd.common.tasks import in_thread, within
 from trtllmd.config.secret_values import HEADER_VARIABLE
 from trtllmd.models.files import Unreadable, read_text
 from trtllmd.models.llm_options import read_option
@@ -52,16 +51,18 @@ class ServerClient:
 
     async def _make_headers(self, given: Mapping[str, str]) -> None:
         env, sources = self._launch.spec.environment(os.environ), self._launch.spec.api_key
+        is_complete = True
         if self._key is None and (sources.text_file or sources.yaml_file):
-            reading = asyncio.ensure_future(in_thread(_key_in_file, sources))
-            if await first(reading, timeout=_FILE_TIMEOUT) is None:
-                return  # the next request tries again
-            self._key = reading.result()
+            try:
+                self._key = await within(in_thread(_key_in_file, sources), _FILE_TIMEOUT)
+            except (asyncio.TimeoutError, Unreadable):
+                is_complete = False  # The next request tries again.
         named = next(filter(None, map(env.get, sources.variables)), None)
         value = sources.value or (None if self._key else named)
-        self._key = (value.partition(",")[0] if value and sources.are_lists else value) or self._key
-        self.redact = Redactor([self._key or ""])
-        self._headers, self._made_from = headers_for(given, env, self._key), given
+        key = (value.partition(",")[0] if value and sources.are_lists else value) or self._key
+        self.redact = Redactor([key or ""])
+        self._headers = headers_for(given, env, key)
+        self._made_from = given if is_complete else None
 
 
 def headers_for(
@@ -79,9 +80,7 @@ def headers_for(
 
 
 def _key_in_file(sources: KeySources) -> str | None:
-    with suppress(Unreadable):
-        if sources.text_file:
-            lines = map(str.strip, read_text(sources.text_file, 2**20).splitlines())
-            return next((line for line in lines if line and not line.startswith("#")), None)
-        return read_option(sources.yaml_file or "", "api_key")
-    return None
+    if sources.text_file:
+        lines = map(str.strip, read_text(sources.text_file, 2**20).splitlines())
+        return next((line for line in lines if line and not line.startswith("#")), None)
+    return read_option(sources.yaml_file or "", "api_key")

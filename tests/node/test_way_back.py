@@ -1,5 +1,7 @@
 """Every command judges a new version alike, and a bad one goes back to the last that was good."""
 
+import asyncio
+
 import pytest
 
 from tests.support.scenes import (
@@ -182,6 +184,18 @@ def test_a_replica_that_is_only_added_and_fails_takes_no_other_with_it(sim):
     report = sim.reload(web("--v=1", replicas=3))
     assert (report.error, [one.ok for one in report.results]) == (None, [False, True])
     assert list(sim.states().values()) == ["ready", "waiting", "ready"]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_slow_disk_turns_back_no_good_version(sim, gpus):
+    async def preflight(blueprint, freed=()):
+        await asyncio.sleep(40)
+
+    run(sim, web("--v=1"), virtual_gpus=gpus)
+    sim.backend.preflight = preflight
+    report = sim.reload(web("--v=2"))
+    assert (report.error, running(sim, "web")) == (None, ["2"])
+    assert ("in place" in report.effects["web"]) == (gpus == 1)
 
 
 def test_a_spare_place_that_turns_out_to_be_held_is_not_blamed_on_the_version(sim):

@@ -6,17 +6,17 @@ from weakref import WeakKeyDictionary
 
 from trtllmd.allocation.claims import Claims, Kind, promised
 from trtllmd.common.record import changed
-from trtllmd.common.tasks import Pulse, first
+from trtllmd.common.tasks import Pulse, first, sleep_awake
 from trtllmd.common.units import format_ranges
 from trtllmd.node.card_queue import CardQueue
-from trtllmd.node.gate import Gate, Inspect, Inspection, Move
+from trtllmd.node.gate import CHECK_TIMEOUT, Gate, Inspect, Inspection, Move
 from trtllmd.node.gpus.memory_use import MemoryUse
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.node.start_queue import StartQueue
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.copy import Copy, Role
-from trtllmd.slot.machine import Blocked
+from trtllmd.slot.machine import Blocked, WaitsFor
 from trtllmd.state.eventlog import EventLog
 
 _MIN_PAUSE, _MAX_PAUSE = 0.5, 10.0  # These bound the time between two looks at what the host lacks.
@@ -130,7 +130,14 @@ class NodeAdmission:
                 unread = settings.env_file if settings.env_file_is_unread else None
                 path = unread or copy.blueprint.model_path or settings.workdir
                 what = f"{path}, its other files or its GPUs"
-                copy.feed(Blocked(f"{what} do not answer; is a mount or driver hung?"))
+                reason = f"{what} do not answer; is a mount or driver hung?"
+                # A disk that was quick enough to begin a change must not turn that change back.
+                if copy.name in self._plan.set_of:
+                    copy.feed(Blocked(reason, WaitsFor.TIME))
+                    self._wake(*self._cards.leave(copy))
+                    await first(asyncio.shield(inspection), sleep_awake(CHECK_TIMEOUT))
+                if not inspection.done():
+                    copy.feed(Blocked(reason))
             return await inspection
         finally:
             if inspection:

@@ -26,6 +26,7 @@ from trtllmd.slot.copy import Copy, Role
 from trtllmd.slot.machine import CHANGES_MEMORY, Blocked, Phase, WaitsFor
 from trtllmd.state.live_config import LiveConfig
 
+CHECK_TIMEOUT = 60.0  # In a change, the disk and the host have so long to answer.
 _INVENTORY_MAX_AGE = 15.0
 
 

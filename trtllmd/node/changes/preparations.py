@@ -12,13 +12,13 @@ from trtllmd.common.tasks import first, in_thread, within
 from trtllmd.common.units import format_duration, format_size
 from trtllmd.decide.world import Fact, Work
 from trtllmd.groups.base import Backend
-from trtllmd.node.gate import Gate
+from trtllmd.node.gate import CHECK_TIMEOUT, Gate
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.pulls import Pulls
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.eventlog import EventLog
 
-_CHECK_TIMEOUT, _READ_AHEAD_TIMEOUT = 60.0, 600.0
+_READ_AHEAD_TIMEOUT = 600.0
 _WORTH_AN_EVENT = 2**30
 
 
@@ -45,7 +45,7 @@ class Preparations:
             try:
                 error = await (self._fetch if work is Work.FETCH else self._check)(aim)
             except asyncio.TimeoutError:
-                limit = format_duration(_CHECK_TIMEOUT)
+                limit = format_duration(CHECK_TIMEOUT)
                 error = f"its files or GPUs gave no answer in {limit}; is a mount hung?"
             self.facts[slot, work] = Fact(is_done=True, error=error)
             on_done()
@@ -64,7 +64,7 @@ class Preparations:
     async def _fetch(self, aim: Blueprint) -> str | None:
         if error := await self._pulls.pull(aim):
             return error
-        survey, refusal = await within(self._gate.survey(aim), _CHECK_TIMEOUT)
+        survey, refusal = await within(self._gate.survey(aim), CHECK_TIMEOUT)
         if refusal is None and survey != aim.survey:
             self._plan.follow_move(aim, changed(aim, survey=survey))
         return refusal
@@ -73,7 +73,7 @@ class Preparations:
         async def obstacle() -> str | None:
             return (await self._gate.survey(aim))[1] or await self._gate.future_obstacle(aim)
 
-        error = await within(obstacle(), _CHECK_TIMEOUT)
+        error = await within(obstacle(), CHECK_TIMEOUT)
         if error is None and aim.settings.front and not self._uses_host_memory(aim):
             await self._read_ahead(aim)
         return error

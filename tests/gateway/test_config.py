@@ -99,6 +99,10 @@ def test_a_clash_or_a_way_round_the_keys_is_found(load, tmp_path, text, says):
         (f'{COMMAND}gateway = true\nenv.MY_API_KEY = "k"', False),
         (f'{A}env.WANDB_API_KEY = "k"', True),
         (f'{A.replace("vllm", "sglang")}args = "--admin-api-key k"', True),
+        (f'{A.replace("vllm", "sglang")}env.SGLANG_ADMIN_API_KEY = "k"', True),
+        (f'{A.replace("vllm", "llama-cpp")}env.LLAMA_ARG_API_KEY = "k"', True),
+        (f'{A.replace("vllm", "llama-cpp")}env.LLAMA_ARG_API_KEY_FILE = "k"', False),
+        (f'{A}env.VLLM_API_KEY = ""', True),
     ],
 )
 def test_only_a_key_that_the_server_asks_clients_for_closes_its_port(load, tmp_path, slot, is_open):

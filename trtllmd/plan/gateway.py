@@ -1,13 +1,14 @@
 """What is wrong with the slots that a gateway offers."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.config.gateway import is_loopback
 from trtllmd.config.settings import GatewaySettings, SlotSettings
 from trtllmd.plan.model_names import claimed_names
-
-_KEY_WORDS = "api-key", "api_key"
+from trtllmd.runtimes.assemble import options
+from trtllmd.runtimes.openai.servers import SERVERS
 
 
 def gateway_problems(gateway: GatewaySettings, slots: Sequence[SlotSettings]) -> Iterator[Problem]:
@@ -35,9 +36,10 @@ def _has_own_key(slot: SlotSettings) -> bool:
 
     A known server reads only its own names, so a key for another service does not count.
     """
+    if slot.health.headers:
+        return True
+    if server := SERVERS.get(slot.runtime):
+        flag = options.last(options.of_slot(slot), "--api-key", "--api-key-file")
+        return bool(flag or slot.variables.get(server.KEY_VARIABLE or ""))
     flags = (word.partition("=")[0] for word in (*slot.command, *slot.args) if word[:1] == "-")
-    names = [name.lower() for name in (*flags, *slot.variables)]
-    if slot.runtime != "command":
-        own = "--api", slot.runtime.partition("-")[0]
-        names = [name for name in names if name.startswith(own)]
-    return bool(slot.health.headers) or any(word in name for name in names for word in _KEY_WORDS)
+    return any(re.search("(?i)api[-_]key", name) for name in (*flags, *slot.variables))

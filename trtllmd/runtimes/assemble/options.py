@@ -25,6 +25,7 @@ def of_slot(slot: SlotSettings) -> list[str]:
         f"--{name.removeprefix(_LLAMA).lower()}={value}"
         for name, value in variables.items()
         if name.startswith(_LLAMA) and value not in ("", "0", "false")
+        if name != f"{_LLAMA}API_KEY"  # It ignores this one, and reads LLAMA_API_KEY.
     )
     return [*flags, *fill_all(slot.args, values)]
 

@@ -103,11 +103,12 @@ class Sglang(OpenAiServer):
     def server(self, assignment: Assignment) -> ServerTraits:
         usual = super().server(assignment)
         obeys_clients = self.sets("--enable-memory-saver") and not self.sleep_support
+        admin_key = self.value_of("--admin-api-key") or self.variable("SGLANG_ADMIN_API_KEY")
         return replace(
             usual,
             # No route says whether a client has released its memory, and a probe would then end it.
             inference=None if obeys_clients else usual.inference,
-            sleep=replace(usual.sleep, key=self.value_of("--admin-api-key")),
+            sleep=replace(usual.sleep, key=admin_key),
             default_env={
                 # Or else /health generates, takes a second or more, and fails during a JIT step.
                 "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

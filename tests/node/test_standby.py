@@ -354,6 +354,8 @@ def test_nothing_wakes_on_a_card_with_a_fault(sim, until):
     sim.sleep(1)
     assert not any(group.running for group in before)
     assert served(sim, "web") < LOAD + 2 and sim.gpus("web") != [gpu["index"]]
+    [failure] = sim.node.slots["web"].history.stored.failures
+    assert "XID 79" in failure.cause and "serves on" not in failure.action
 
 
 def test_it_gives_way_before_other_sleepers_when_the_host_is_short(sim):

@@ -8,7 +8,7 @@ from trtllmd.common.record import changed
 from trtllmd.common.text import plural
 from trtllmd.common.units import format_duration
 from trtllmd.config.settings import SlotSettings
-from trtllmd.diagnose.failures import Failure
+from trtllmd.diagnose.failures import GPU_FAULT, Failure
 from trtllmd.slot import outage
 from trtllmd.slot.machine import AT_REST, CHECKPOINTED, Lifecycle, Phase, wait_for_retry
 from trtllmd.state.eventlog import Event, EventLog
@@ -121,7 +121,8 @@ class SlotHistory:
         self, role: str, before: Lifecycle, after: Lifecycle, failure: Failure | None
     ) -> None:
         """Records a step of a copy that is not the active one. Its failure is no outage."""
-        if failure:
+        # A standby is on the active copy's cards, so that copy reports their fault.
+        if failure and not (role == "standby" and failure.id == GPU_FAULT):
             failure = changed(failure, action=f"that was its {role} copy, so the slot serves on")
             self.stored = changed(
                 self.stored, failures=(failure, *self.stored.failures)[:_FAILURES_KEPT]

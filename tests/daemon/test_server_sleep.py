@@ -1,11 +1,13 @@
 """A server's own sleep, behind a real HAProxy. The servers and the driver are stand-ins."""
 
+import gzip
 import http.client
 import os
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.daemon.test_front import listening
@@ -82,6 +84,29 @@ def test_two_that_fill_a_card_swap_under_load_and_keep_their_processes(
     route = "/%77ake_up" if runtime == "vllm" else "/resume_memory_occupation"
     assert [post(slot["front"], route).status for slot in (a, b)] == [403, 403]
     assert node.stop() == 0 and not any(map(alive, pids))
+
+
+@pytest.mark.parametrize("admin_key", ["made up", "given", "ignored"])
+def test_sglang_sleeps_and_wakes_with_an_admin_key_that_no_client_has(
+    node, guest, faults, admin_key
+):
+    if admin_key == "ignored":
+        (faults / "no-admin-variable").touch()
+    a = guest("sglang", args=["--api-key", "for-clients"])
+    if admin_key == "given":
+        a["env"] = a.get("env", {}) | {"SGLANG_ADMIN_API_KEY": "for-the-admin"}
+    begin(node, a=a)
+    assert node.ctl("wake", "a").returncode == 0
+    pid = node.slot("a")["pid"]
+    key = psutil.Process(pid).environ()["SGLANG_ADMIN_API_KEY"]
+    assert key == "for-the-admin" if admin_key == "given" else len(key) == 32
+    sleep(node)
+    assert node.ctl("upgrade").returncode == 0
+    assert node.ctl("wake", "a").returncode == 0
+    shown = node.slot("a")
+    assert (shown["pid"], shown["on_demand"]["wakes"]["server"]) == (pid, 1)
+    assert key.encode() not in gzip.decompress(node.api("GET", "/v1/bundle").body)
+    assert not any(key in path.read_text() for path in node.state_dir.rglob("*.json*"))
 
 
 def test_a_request_that_came_past_the_front_ends_before_the_sleep(node, guest):

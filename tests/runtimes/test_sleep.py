@@ -158,10 +158,3 @@ def test_a_standby_restarts_only_a_server_whose_flags_change(bench, guarded):
 def test_the_cost_of_a_standby_is_told(bench, guarded, runtime, host, cost, severity):
     told = sleep_cost(bench.blueprint(**guarded(runtime)), bench.context().inventory, host * GIB)
     assert (told.key, told.severity) == ("standby", severity) and cost in told.message
-
-
-def test_sglangs_admin_key_may_be_a_variable(bench):
-    bench.program("python3")
-    settings = {"runtime": "sglang", "model": "org/name", "env": {"SGLANG_ADMIN_API_KEY": "env"}}
-    assert bench.spec(**settings).sleep.key == "env"
-    assert bench.spec(**settings, args=["--admin-api-key", "flag"]).sleep.key == "flag"

@@ -1,8 +1,9 @@
 """Stands in for vLLM and SGLang as they sleep, with the faults that the real ones have.
 
 It takes its GPU memory from the fake NVML, and notes there if a card lacks what it was promised.
-$RELEASE is "0.36" or "0.33" for vLLM, and SGLang is its 0.5. The files in $FAULTS change it while
-it runs: `hold.ROUTE` makes `held` and waits after that route has done its work, `fail.ROUTE` gives
+$RELEASE is "0.36" or "0.33" for vLLM, and SGLang is its 0.5, with 1.0's demand for an admin key.
+The files in $FAULTS change it while it runs: `no-admin-variable` takes that demand away,
+`hold.ROUTE` makes `held` and waits after that route has done its work, `fail.ROUTE` gives
 a 500, `hold.load` keeps it loading, `fail.load` ends it, `leak` frees next to nothing, and `nan`
 spoils the answers after a wake, or `nan.load` from the start. A prompt that is a path is answered
 once that exists, and one that begins with "say" is logged. vLLM has a child that stands for its
@@ -261,9 +262,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def answer(self, path, given):
         name, is_control = path.rpartition("/")[2], not path.startswith(("/v1", "/hea", "/met"))
-        key = flag("--admin-api-key") if is_control and path != "/calls" else None
-        if path.startswith("/v1"):
-            key = engine.key
+        key = engine.key if path.startswith("/v1") else None
+        if is_control and path != "/calls" and "sglang.launch_server" in sys.argv:
+            if fault("no-admin-variable").exists():  # This is how it was before 1.0.
+                key = flag("--admin-api-key", engine.key)
+            elif not (key := flag("--admin-api-key", os.environ.get("SGLANG_ADMIN_API_KEY"))):
+                return 403
         if key and self.headers["Authorization"] != f"Bearer {key}":
             return 401
         if path not in engine.routes:

@@ -121,6 +121,7 @@ class Sleep:
     ways: tuple[SleepCalls, ...] = ()  # The first that it takes is used.
     closed: tuple[str, ...] = ()  # No client may reach these groups of its routes.
     key: str | None = field(default=None, repr=False)  # These routes may have a key of their own.
+    key_variable: str | None = None  # It takes that key from here. If unset, a launch makes one up.
 
 
 @dataclass(frozen=True)

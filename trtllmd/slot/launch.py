@@ -1,6 +1,7 @@
 """One launch: its group, and the only writer of the record by which another daemon adopts it."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from trtllmd.diagnose.failures import Failure
 from trtllmd.groups.base import Group, Member, ProcessId
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.assemble import mpirun
+from trtllmd.runtimes.spec import LaunchSpec
 from trtllmd.slot.health.kinds import PROBE_KINDS, ProbeKind, digest_of, probe_terms
 from trtllmd.state.records import Checkpoint, LaunchRecord
 from trtllmd.state.store import Store
@@ -42,7 +44,7 @@ class Launch:
         self.record, self.group, self.log = record, group, log
         self._store, self._path = store, path
         self.adopted = adopted
-        self.spec = record.blueprint.spec()
+        self.spec = self._new_spec()
         self.name, self.lane_name = record.blueprint.name, record.blueprint.lane_name
         # These tell what was seen while it ran. They are not stored.
         self.xids: list[str] = []
@@ -110,7 +112,11 @@ class Launch:
                 proven_probes=proven | self.record.proven_probes,
             )
         )
-        self.spec = self.record.blueprint.spec()
+        self.spec = self._new_spec()
+
+    def _new_spec(self) -> LaunchSpec:
+        spec = self.record.blueprint.spec()
+        return replace(spec, sleep=replace(spec.sleep, key=spec.sleep.key or self.record.sleep_key))
 
     async def stored(self) -> None:
         """Waits briefly for the record's write, so the next daemon can explain what follows."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -70,7 +71,9 @@ class Launcher:
 
     async def _start(self, blueprint: Blueprint, number: int) -> Launch:
         name, settings, spec = blueprint.lane_name, blueprint.settings, blueprint.spec()
-        records = []
+        records, env, sleep_key = [], spec.environment(os.environ), None
+        if variable := spec.sleep.key_variable:
+            sleep_key = env[variable] = env.get(variable) or secrets.token_hex(16)
 
         async def remember(group: GroupId) -> bool:
             """Stores the record. If that fails, the next daemon finds the group by its label."""
@@ -80,6 +83,7 @@ class Launcher:
                 number=number,
                 started=time.monotonic(),
                 first_inference="due",
+                sleep_key=sleep_key,
                 oom_kills=self._backend.oom_kills(),
             )
             records.append(record)
@@ -89,7 +93,7 @@ class Launcher:
         group_spec = GroupSpec(
             label=self._label(name),
             argv=spec.argv,
-            env=spec.environment(os.environ),
+            env=env,
             workdir=await _workdir(blueprint, spec),
             status_file=str(self._paths.status(name)),
             log_dir=self._paths.logs(blueprint.name).path,

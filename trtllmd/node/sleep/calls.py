@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 
 from trtllmd.common.tasks import first, sleep_awake
 from trtllmd.common.text import printable, shorten
@@ -51,8 +52,12 @@ class ServerCalls:
             self._check(call.path, await self._send(call.path, seconds, call.body))
 
     async def _send(self, path: str, timeout: Timeout, body: str | None = None) -> Reply:
-        headers = {"Authorization": f"Bearer {self._sleep.key}"} if self._sleep.key else {}
-        return await until_sent(lambda: self._client.ask(path, timeout, body, headers=headers))
+        ask = partial(self._client.ask, path, timeout, body)
+        if key := self._sleep.key:
+            reply = await until_sent(partial(ask, headers={"Authorization": f"Bearer {key}"}))
+            if reply.status != 401:  # A release that ignores the key's variable wants its API key.
+                return reply
+        return await until_sent(ask)
 
     async def _await_ok(self, path: str) -> None:
         while True:

@@ -73,6 +73,7 @@ class OpenAiServer(Runtime):
     # One of these may begin `args`, and goes before the model. Each serves one route, on one GPU.
     SUBCOMMANDS: ClassVar[dict[str, str]] = {}
     KEY_VARIABLE: ClassVar[str | None] = None
+    SLEEP_KEY_VARIABLE: ClassVar[str | None] = None
     PROBED_ROUTES: ClassVar[tuple[str, ...]] = (COMPLETIONS, EMBEDDINGS)  # They are tried in turn.
     ERRS_IF_UNFIT: ClassVar[tuple[str, ...]] = ()  # These may give a 5xx if the model lacks them.
     # Its probe asks for the token's log probability, which is the only place where a NaN shows.
@@ -334,7 +335,11 @@ class OpenAiServer(Runtime):
             cuts_requests=self.METRICS.cuts_requests,
             uses_own_tools=True,
             env=support.env if support else {},
-            sleep=Sleep(ways=support.ways, closed=support.closed) if support else Sleep(),
+            sleep=Sleep(
+                ways=support.ways, closed=support.closed, key_variable=self.SLEEP_KEY_VARIABLE
+            )
+            if support
+            else Sleep(),
         )
 
     @property

@@ -35,6 +35,7 @@ _USUAL_PLACEMENT = {"--base-gpu-id": "0", "--gpu-id-step": "1"}
 
 class Sglang(OpenAiServer):
     PROGRAM = "python3"
+    SLEEP_KEY_VARIABLE = "SGLANG_ADMIN_API_KEY"  # Without a key, 1.0 refuses all calls for sleep.
     METRICS = MetricNames(
         # With priority scheduling, each of these has its total and a part for every priority.
         running=('sglang:num_running_reqs{priority=""}',),
@@ -103,12 +104,11 @@ class Sglang(OpenAiServer):
     def server(self, assignment: Assignment) -> ServerTraits:
         usual = super().server(assignment)
         obeys_clients = self.sets("--enable-memory-saver") and not self.sleep_support
-        admin_key = self.value_of("--admin-api-key") or self.variable("SGLANG_ADMIN_API_KEY")
         return replace(
             usual,
             # No route says whether a client has released its memory, and a probe would then end it.
             inference=None if obeys_clients else usual.inference,
-            sleep=replace(usual.sleep, key=admin_key),
+            sleep=replace(usual.sleep, key=self.value_of("--admin-api-key")),
             default_env={
                 # Or else /health generates, takes a second or more, and fails during a JIT step.
                 "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

@@ -1,4 +1,4 @@
-"""The daemon runs out of descriptors at each step of a sleep and a wake, in virtual time."""
+"""The daemon runs out of descriptors in a sleep, a wake, a launch or a sweep, in virtual time."""
 
 import errno
 import math
@@ -10,8 +10,9 @@ import pytest
 from tests.support.limits import no_descriptors
 from tests.support.memory import MemoryGroup, MemoryProber
 from tests.support.memory_llm import llm
-from tests.support.scenes import begin, by_hand, on_demand, served
+from tests.support.scenes import begin, by_hand, on_demand, run, served, web
 from trtllmd.gpu import checkpoint
+from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
 
 SECONDS = 90
@@ -82,3 +83,36 @@ def test_a_shortage_at_any_step_costs_no_sleeper(sim, request, monkeypatch, way)
 def test_a_helper_that_could_not_be_started_is_no_failed_checkpoint():
     with pytest.raises(OSError, match="Too many open files"), no_descriptors(os.getpid()):
         checkpoint.restore([], 0)
+
+
+@pytest.mark.parametrize("begins_in", ["launch", "sweep"])
+def test_what_a_shortage_kept_from_being_removed_goes_after_it(sim, monkeypatch, begins_in):
+    is_short, left = False, set()
+
+    async def start(spec, remember):
+        nonlocal is_short
+        is_short = True
+        left.add(spec.resources.assignment.tmp_dir)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    def sweep(assignment, called_off):
+        nonlocal is_short, begins_in
+        if begins_in == "sweep":
+            is_short, begins_in = True, None
+        if not is_short:
+            left.discard(assignment.tmp_dir)
+        return []
+
+    run(sim, web("--v=1"))
+    left.add(sim.group("web").spec.resources.assignment.tmp_dir)
+    monkeypatch.setattr(disk, "is_short", lambda: is_short)
+    sim.backend.start, sim.backend.sweep = start, sweep
+    if begins_in == "launch":
+        sim.group("web").exit(1)
+        sim.until(lambda: is_short)
+    sim.begin_act("stop", "web")
+    sim.sleep(30)
+    assert left
+    is_short = False
+    sim.sleep(1)
+    assert not left

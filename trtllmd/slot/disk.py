@@ -87,11 +87,16 @@ class Disk:
         limit = self._config.node.cache_max_size
 
         async def clear(called_off: CalledOff) -> None:
-            while is_short() and not called_off():  # With no descriptors, a sweep finds nothing.
+            while True:
+                was_short = is_short()
+                mounts = await in_thread(self._backend.sweep, assignment, called_off)
+                if await self._answers(assignment):
+                    scratch = assignment.scratch_dir
+                    mounts += await in_thread(disk_folders.remove, scratch, called_off)
+                # With no descriptors, a sweep finds nothing.
+                if called_off() or not (was_short or is_short()):
+                    break
                 await asyncio.sleep(WHILE_SHORT)
-            mounts = await in_thread(self._backend.sweep, assignment, called_off)
-            if await self._answers(assignment):
-                mounts += await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)
             self._report(slot, mounts)
 
         async def trim(called_off: CalledOff) -> None:

@@ -96,6 +96,21 @@ def test_a_stop_and_a_cordon_outlast_an_upgrade_on_a_sick_state_folder(node, mou
     assert (stored["stopped"], list(stored["cordons"])) == (["a"], ["GPU-virtual-7"])
 
 
+def test_a_crash_has_its_cause_though_that_went_with_the_earlier_part_of_its_log(node):
+    slot = node.run({"a": server.slot(restart="never")})["a"]
+    node.ask(slot, "/control/print", line=OOM)
+    until(lambda: OOM in node.log("a"), "the line")
+    shutil.rmtree(node.log_dir / "a")
+
+    def has_a_new_log():
+        node.ask(slot, "/control/print", line="closing")
+        return (node.log_dir / "a/current.log").exists()
+
+    until(has_a_new_log, "a new log")
+    node.ask(slot, "/control/exit", code=1, line="closed")
+    assert next_failure(node, "a")["id"] == "gpu-memory"
+
+
 @pytest.mark.parametrize("how", ["full", "removed", "hung"])
 def test_a_crash_has_its_cause_though_its_log_is_lost(node, mounts, how):
     if how == "full":

@@ -119,16 +119,22 @@ class Postmortem:
             start = suspect_from or before(log.path, end_of(log.path, number), _UNSEEN_LOG)
             return self._examine(launch, LogExcerpt(log.path, start), "")
 
+        async def from_memory(lost: str) -> Diagnosis:
+            words = LastWords(launch.group.last_words())
+            return await in_thread(self._examine, launch, words, lost)
+
         trouble = launch.group.status().log_trouble
         try:
             if number not in dict(await log.call(partial(log_parts, log.path), _LOG_TIMEOUT)):
                 trouble = trouble or "it was removed, or can't be read"
             if not trouble:
-                return await log.call(from_log, _SEARCH_TIMEOUT)
+                found = await log.call(from_log, _SEARCH_TIMEOUT)
+                # The cause may have been in a gap near the log's end.
+                gap = found.failure.id == "unknown" and found.failure.log_lost
+                return await from_memory(gap) if gap and launch.group.last_words() else found
         except Hung:
             trouble = NO_ANSWER
-        lost = f"its log in {log.path} was lost: {trouble}"
-        return await in_thread(self._examine, launch, LastWords(launch.group.last_words()), lost)
+        return await from_memory(f"its log in {log.path} was lost: {trouble}")
 
     def _examine(self, launch: Launch, log: Excerpt, lost: str) -> Diagnosis:
         failure, retry, _ = self._explain(launch, log)

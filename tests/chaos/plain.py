@@ -96,12 +96,15 @@ class Chaos:
         node.wait_daemon()
         if folder == node.runtime_dir:
             self.await_fronts()
+        # With its records gone and the daemon dead, nothing could help. So they are awaited.
+        records = []
+        if folder == node.runtime_dir:
+            records = [folder / "launches/in-force.json"]
+        elif folder == node.state_dir:
+            versions = [one for one in folder.glob("versions/*.json") if one.stem != "extra"]
+            records = [folder / "node.json", *versions]
         shutil.rmtree(folder, ignore_errors=True)
-        if folder != node.log_dir:  # with its records gone and the daemon dead, nothing could help
-            record = folder / (
-                "node.json" if folder == node.state_dir else "launches/in-force.json"
-            )
-            until(record.exists, "the folder to be made again")
+        until(lambda: all(one.exists() for one in records), "the folder to be made again")
 
     def await_fronts(self):
         """This node has none."""

@@ -176,6 +176,17 @@ def test_a_hung_env_file_holds_up_only_its_own_slot_which_starts_once_it_answers
     assert {change["kind"] for change in changes} == {"untouched"}
 
 
+def test_a_removed_state_folder_gets_back_the_versions_that_an_earlier_daemon_stored(node):
+    node.run({"a": server.slot()})
+    until((file := node.state_dir / "versions/a.json").exists, "its version")
+    stored = json.loads(file.read_text())
+    assert node.ctl("upgrade").returncode == 0
+    node.state_dir.rename(node.folder / "gone")
+    until(file.exists, "its version to be stored again")
+    assert json.loads(file.read_text()) == stored
+    node.wait(lambda status: not status["daemon"]["warnings"], "the end of the warnings")
+
+
 def test_a_removed_socket_comes_back(node):
     node.run({"a": server.slot()})
     node.socket.unlink()

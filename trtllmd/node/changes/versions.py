@@ -19,7 +19,7 @@ from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.state import files
 from trtllmd.state.paths import Paths
-from trtllmd.state.records import Batch, Version, VersionFile
+from trtllmd.state.records import Batch, Stored, Version, VersionFile
 from trtllmd.state.store import Store
 from trtllmd.state.versions import differences, is_same, version_of
 
@@ -47,7 +47,7 @@ class Versions:
         self._kept = {name: file.versions for name, file in found.items()}
         self._noted: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
         for name, file in found.items():
-            store.holds(paths.versions_of(name), file)
+            store.holds(paths.versions_of(name), file, _save)
 
     def of(self, name: str) -> tuple[Version, ...]:
         """Returns the set's stored versions, newest first."""
@@ -139,7 +139,7 @@ class Versions:
         return version_of(blueprint, self._secrets.certain, self.salt)
 
 
-def _save(path: Path, file: VersionFile) -> None:
+def _save(path: Path, file: Stored) -> None:
     with suppress(FileExistsError):
         os.mkdir(path.parent, 0o700)
     files.save(path, file)

@@ -94,6 +94,11 @@ def test_ordinary_arguments_hold_no_secret():
         ("https://somebody@host/x", "https://somebody@host/x"),
         ("https://hooks.example/services/T0/B0/hunter22", MASK),
         ("https://chat.example/api/webhooks/1/hunter22", MASK),
+        (
+            "https://s3/m.gguf?X-Amz-Signature=0a1b2c&a=b",
+            f"https://s3/m.gguf?X-Amz-Signature={MASK}&a=b",
+        ),
+        ("https://blob/m.gguf?sp=r&sig=0a1b2c%3D", f"https://blob/m.gguf?sp=r&sig={MASK}"),
         ("https://example/health", "https://example/health"),
     ],
 )

@@ -89,6 +89,20 @@ def test_a_model_that_follows_the_only_key_is_no_secret(load, program):
     assert redact("sk-one-key org/model").split() == [MASK, "org/model"]
 
 
+@pytest.mark.parametrize(
+    ("hook", "shown"),
+    [
+        ('["curl", "-u", "me:hunter22", "http://pager"]', MASK),
+        ('["sh", "-c", "curl -fsSu \'me:hunter22\' http://pager"]', MASK),
+        ('["/usr/bin/curl", "--user", ":hunter22", "http://pager"]', MASK),
+        ('["docker", "run", "-u", "me:hunter22", "pager"]', "hunter22"),
+    ],
+)
+def test_a_password_for_curl_is_masked_and_a_group_is_not(load, hook, shown):
+    config = load(f'[slots.a]\nmodel_repository = "/m"\nhooks.on_event = {hook}')
+    assert redactor_for(config.slots.values(), {})("hunter22") == shown
+
+
 def test_a_secret_with_a_placeholder_is_masked_as_each_replica_gets_it(load):
     config = load("""[slots.server]
         model_repository = "/m"

@@ -27,8 +27,10 @@ _VALUE = re.compile(r""""([^"]*)"|'([^']*)'|([^\s"']+)""")
 _CREDENTIAL = re.compile(
     r"://[^/\s:@]*:([^/\s]+)@|://([\w-]{16,})@"  # A token may stand alone, in place of a user.
     r"|(?i:\bBearer|\bAuthorization:\s*(?:Basic|Token))\s+([^\s\"']+)"
+    r"|[?&](?i:sig|[\w-]{0,20}signature)=([^&\s\"']+)"  # It is all that a signed URL needs.
     r"|(https://[^\s\"']{0,200}hook[^\s\"']*)"  # Whoever has a webhook's URL can post there.
 )
+_CURL_PASSWORD = re.compile(r"""\s(?:-[a-zA-Z]*[uU]|--(?:proxy-)?user)\s*["']?[^\s:]*:([^\s"']+)""")
 # Many releases of vLLM and SGLang log their settings, with keys from files that we don't keep.
 _LOGGED_KEY = re.compile(r"((?:api_key|hf_token)(?:=|': ))(?:'[^']+'|\[(?:'[^']*'(?:, )?)+\])")
 _VLLM_WITH_MODEL = re.compile(r"\bvllm serve [^-]|\bvllm\.entrypoints\.")
@@ -52,6 +54,11 @@ def secrets_in(words: Iterable[str]) -> Iterator[str]:
         yield from _named_values(word)
         for found in _CREDENTIAL.finditer(word):
             yield next(filter(None, found.groups()))
+
+
+def curl_passwords_in(words: Iterable[str]) -> list[str]:
+    """Returns the password of each `curl -u USER:PASSWORD`. To other programs, it names a group."""
+    return _CURL_PASSWORD.findall(" ".join(words).partition("curl")[2])
 
 
 def vllm_keys_in(words: Iterable[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from trtllmd.common.redact import (
     SHORTEST_SECRET,
     Redactor,
+    curl_passwords_in,
     is_secret_name,
     secrets_in,
     vllm_keys_in,
@@ -74,7 +75,7 @@ def _certain_secrets(slots: Sequence[SlotSettings], environ: Mapping[str, str]) 
     for name, value in variables:
         values.update(_secrets_in_variable(name, value))
     for words in command_lines:
-        values.update(secrets_in(words), vllm_keys_in(words))
+        values.update(secrets_in(words), vllm_keys_in(words), curl_passwords_in(words))
     # With little but the placeholder, a value would mask a slot's name.
     named = [
         one for one in values if "{name}" in one and len(one) - len("{name}") >= SHORTEST_SECRET

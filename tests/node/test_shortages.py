@@ -10,8 +10,9 @@ import pytest
 from tests.support.limits import no_descriptors
 from tests.support.memory import MemoryGroup, MemoryProber
 from tests.support.memory_llm import llm
-from tests.support.scenes import begin, by_hand, on_demand, run, served, web
+from tests.support.scenes import begin, by_hand, on_demand, run, running, served, web
 from trtllmd.gpu import checkpoint
+from trtllmd.node import admission
 from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
 
@@ -116,3 +117,24 @@ def test_what_a_shortage_kept_from_being_removed_goes_after_it(sim, monkeypatch,
     is_short = False
     sim.sleep(1)
     assert not left
+
+
+@pytest.mark.parametrize("met_by", ["preflight", "start"])
+def test_a_shortage_in_a_launch_turns_no_change_back(sim, monkeypatch, met_by):
+    run(sim, web("--v=1"), virtual_gpus=1)
+    old, usual = sim.group("web"), getattr(sim.backend, met_by)
+    until = sim.now + SECONDS
+
+    def is_short():
+        return not old.running and sim.now < until
+
+    async def short(*args):
+        if is_short() and met_by == "start":
+            raise OSError(errno.EMFILE, "Too many open files")
+        return "can't listen: Too many open files" if is_short() else await usual(*args)
+
+    monkeypatch.setattr(admission, "is_short", is_short)
+    monkeypatch.setattr(sim.backend, met_by, short)
+    sim.patience = 2 * SECONDS
+    assert sim.reload(web("--v=2")).error is None
+    assert running(sim, "web") == ["2"] and sim.now > until

@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary
 
 from trtllmd.allocation.claims import Claims, Kind, promised
 from trtllmd.common.record import changed
+from trtllmd.common.shortage import is_short
 from trtllmd.common.tasks import Pulse, first, sleep_awake
 from trtllmd.common.units import format_ranges
 from trtllmd.node.card_queue import CardQueue
@@ -16,7 +17,7 @@ from trtllmd.node.slots import Slots
 from trtllmd.node.start_queue import StartQueue
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.copy import Copy, Role
-from trtllmd.slot.machine import Blocked, WaitsFor
+from trtllmd.slot.machine import SHORT, Blocked, WaitsFor
 from trtllmd.state.eventlog import EventLog
 
 _MIN_PAUSE, _MAX_PAUSE = 0.5, 10.0  # These bound the time between two looks at what the host lacks.
@@ -57,7 +58,8 @@ class NodeAdmission:
             elif isinstance(ruling, Move):
                 self._move(copy, ruling.blueprint)
             elif isinstance(ruling, Blocked):
-                copy.feed(ruling)
+                # In a shortage every look at the disk or at a port finds something wrong.
+                copy.feed(SHORT if ruling.waits_for is WaitsFor.HOST and is_short() else ruling)
                 await self._await_change(copy)
             else:
                 return changed(

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from trtllmd.allocation.assignment import Assignment
+from trtllmd.common.shortage import SHORTAGES
 from trtllmd.common.task_group import Tasks
 from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
@@ -344,7 +345,8 @@ class Copy:
             else:
                 self.launch = await self._launcher.start(blueprint, self._owner.last_launch)
         except OSError as error:
-            self.feed(machine.Blocked(f"it can't be launched until this is mended: {error}"))
+            reason = f"it can't be launched until this is mended: {error}"
+            self.feed(machine.SHORT if error.errno in SHORTAGES else machine.Blocked(reason))
         finally:
             if self._starting:
                 self._starting = None

@@ -189,6 +189,10 @@ class Blocked(Input):
     waits_for: WaitsFor = WaitsFor.HOST
 
 
+# No version is to blame for this, and the way back would meet it too.
+SHORT = Blocked("the daemon is short of file descriptors or memory", WaitsFor.TIME)
+
+
 class Launched(Input):
     """A group exists."""
 

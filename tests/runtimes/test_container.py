@@ -89,6 +89,14 @@ def test_other_arguments_pass_and_an_entry_point_replaces_the_images(bench, dock
     assert argv[-3:] == ("/run/trtllmd/init", "/setup", "server")
 
 
+@pytest.mark.parametrize(
+    ("env", "key"), [({}, "sk-for-a"), ({"VLLM_API_KEY": "sk-its-own"}, "sk-its-own")]
+)
+def test_a_key_that_the_engine_is_given_is_the_servers(bench, docker, env, key):
+    spec = bench.spec(**with_args(["-e", "VLLM_API_KEY=sk-for-{name}"]), env=env)
+    assert spec.keys_in_variables({"VLLM_API_KEY": "not inherited"}) == [key]
+
+
 def test_limits_are_passed_only_to_an_engine_that_has_them(bench, docker):
     settings = {"command": "server", "container": "i", "cpus": [0], "memory_max": "1GiB"}
     limits = {"--cpuset-cpus=0", f"--memory={2**30}"}

@@ -356,3 +356,30 @@ def test_the_default_probes_keep_the_digests_that_c751e94_stored(bench):
 def test_a_prefix_that_is_named_after_the_slot_is_probed(bench, settings):
     blueprint = bench.blueprint(runtime="llama-cpp", model="org/name", **settings)
     assert blueprint.spec().probes.ready_path == f"/{blueprint.name}/health"
+
+
+@pytest.mark.parametrize(
+    ("saved", "found"),
+    [
+        (b"# ours\nsk-one\n\nsk-two", []),
+        (b"# ours\r\n\r\nsk-one", []),
+        (b"# ours\r\nsk-one\r\nsk-two\r\n", [(2, Severity.ABSENT)]),
+        (b"sk-one \n", [(1, Severity.ABSENT)]),
+        ("sk-one".encode("utf-8-sig"), [(1, Severity.ABSENT)]),
+        ("sk-one\r\n".encode("utf-16"), [(1, Severity.ABSENT)]),
+        (b"sk-one\r\nsk-two", [(1, Severity.WARNING)]),
+    ],
+)
+def test_a_key_that_llama_cpp_would_never_accept_is_reported(bench, saved, found):
+    (bench.folder / "keys").write_bytes(saved)
+    problems = bench.problems(runtime="llama-cpp", model="org/name", args="--api-key-file keys")
+    assert [(problem.line, problem.severity) for problem in problems] == found
+    assert all("Windows line end" in str(one) and "sk-one" not in str(one) for one in problems)
+
+
+def test_an_admin_key_that_sglangs_sleep_would_lack_is_refused(bench):
+    (bench.folder / "s.yaml").write_text("admin-api-key: sk-admin\n")
+    slot = {"runtime": "sglang", "model": "org/name", "args": "--config s.yaml", "front": 9000}
+    assert bench.problems(**slot) == []
+    refusal = bench.refusal(**slot, on_demand={"sleep": "server"})
+    assert "SGLANG_ADMIN_API_KEY" in refusal.message

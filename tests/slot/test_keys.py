@@ -54,15 +54,32 @@ def test_the_key_is_found_wherever_the_server_finds_it(sim, settings):
 
 
 def test_a_key_file_that_could_not_be_read_is_read_again(sim):
-    (keys := sim.folder / "keys").write_text(KEY)
-    start(sim, llm("llama-cpp", "--api-key-file", "keys"))
-    keys.unlink()  # A mount that is away, or a lack of descriptors, looks the same.
-    sim.respawn()
-    sim.sleep(5)
-    keys.write_text(KEY)
+    start(sim, llm("llama-cpp", "--api-key-file", "keys"))  # A mount that is away looks the same.
+    (sim.folder / "keys").write_text(KEY)
     sim.sleep(120)
     assert sim.shown("a")["warnings"] == []
     assert sim.node.slots["a"].health.inference.tally.has_passed
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        (llm("llama-cpp", "--api-key-file", "keys"), "{}"),
+        (llm("vllm", "--config", "keys"), "api-key: {}"),
+    ],
+)
+def test_the_next_daemon_sends_the_key_that_the_server_read_and_not_a_newer_one(
+    sim, settings, text
+):
+    (keys := sim.folder / "keys").write_text(text.format(KEY))
+    start(sim, settings)
+    keys.write_text(text.format("rotated-5678"))
+    sim.respawn()
+    sim.sleep(120)
+    assert sim.wait(sim.node.slots["a"].health.client.headers()) == {
+        "Authorization": f"Bearer {KEY}"
+    }
+    assert len(sim.groups("a")) == 1 and KEY not in str(sim.shown("a"))
 
 
 def test_a_key_that_the_daemon_inherits_is_used_too(sim, monkeypatch):

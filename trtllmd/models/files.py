@@ -17,7 +17,7 @@ class Unreadable(Exception):
         self.problem = Problem(message, file, line, severity=severity)
 
 
-def read_text(path: str, limit: int) -> str:
+def read_text(path: str, limit: int, encoding: str = "utf-8-sig") -> str:
     try:
         # Without O_NONBLOCK, opening a FIFO waits for a writer.
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -34,7 +34,7 @@ def read_text(path: str, limit: int) -> str:
         os.close(descriptor)
     if len(data) > limit:
         raise Unreadable(f"larger than {format_size(limit)}, so it was not checked.", path)
-    return data.decode("utf-8-sig", errors="replace")
+    return data.decode(encoding, errors="replace")
 
 
 def list_folder(path: str) -> list[str]:

@@ -38,8 +38,9 @@ def _has_own_key(slot: SlotSettings) -> bool:
     """
     if slot.health.headers:
         return True
+    variables = options.engine_variables(slot) | slot.variables
     if server := SERVERS.get(slot.runtime):
         flag = options.last(options.of_slot(slot), "--api-key", "--api-key-file")
-        return bool(flag or slot.variables.get(server.KEY_VARIABLE or ""))
+        return bool(flag or variables.get(server.KEY_VARIABLE or ""))
     flags = (word.partition("=")[0] for word in (*slot.command, *slot.args) if word[:1] == "-")
-    return any(re.search("(?i)api[-_]key", name) for name in (*flags, *slot.variables))
+    return any(re.search("(?i)api[-_]key", name) for name in (*flags, *variables))

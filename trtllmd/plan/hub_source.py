@@ -79,10 +79,7 @@ def usual_home(env: Mapping[str, str]) -> str:
 def _variables(runtime: OpenAiServer, environ: Mapping[str, str]) -> dict[str, str]:
     """Returns the daemon's variables, with those of the slot that bear on the hub."""
     slot, env = runtime.settings, inherited(environ)
-    given = operator_variables(slot, {"name": slot.name})
-    for option in options.find(slot.container.args if slot.container else (), "-e", "--env"):
-        name, has_value, value = option.value.partition("=")
-        given |= {name: value} if has_value else {}
+    given = options.engine_variables(slot) | operator_variables(slot, {"name": slot.name})
     own = {
         name: _on_host(value, slot) if name in _PATHS and value else value
         for name, value in given.items()

@@ -77,6 +77,7 @@ class KeySources:
     text_file: str | None = None
     yaml_file: str | None = None
     variables: tuple[str, ...] = ()
+    from_engine: dict[str, str] = field(default_factory=dict)  # `container.args` sets these.
     are_lists: bool = False  # a value or a variable may hold several keys, between commas
 
 
@@ -178,3 +179,8 @@ class LaunchSpec:
         if self.tools_dir and self.tools_dir not in path:
             found["PATH"] = os.pathsep.join([*path, self.tools_dir])
         return found
+
+    def keys_in_variables(self, environ: Mapping[str, str]) -> list[str]:
+        """Returns the API keys that the server finds in its variables, given the daemon's."""
+        env = self.api_key.from_engine | self.environment(environ)
+        return [env[name] for name in self.api_key.variables if env.get(name)]

@@ -158,6 +158,10 @@ class Launch:
     def note_checkpoint(self, checkpoint: Checkpoint | None) -> None:
         self._update(changed(self.record, checkpoint=checkpoint))
 
+    def note_file_key(self, key: str | None) -> None:
+        if self.group.running:  # Once it has ended, its record's file may be another launch's.
+            self._update(changed(self.record, file_key=key))
+
     def note_signalled(self, process: ProcessId) -> None:
         self._update(changed(self.record, signalled=process))
 

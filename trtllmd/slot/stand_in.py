@@ -98,9 +98,7 @@ def _keys(spec: LaunchSpec) -> list[str] | None:
     if sources.text_file or sources.yaml_file:
         return None
     keys = options.last_list(spec.argv, "--api-key") if sources.value else []
-    if sources.variables and not keys:
-        keys = list(filter(None, map(spec.environment(os.environ).get, sources.variables)))
-    keys = keys or list(filter(None, [sources.value]))
+    keys = keys or spec.keys_in_variables(os.environ) or list(filter(None, [sources.value]))
     return [one for key in keys for one in key.split(",") if one] if sources.are_lists else keys
 
 

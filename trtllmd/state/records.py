@@ -168,6 +168,7 @@ class LaunchRecord(Stored):
     dormant: bool = False  # Its slot sleeps once it has ended.
     checkpoint: Checkpoint | None = None
     sleep_key: str | None = None  # The server was given this for its routes for sleep.
+    file_key: str | None = None  # The server read this API key from a file, which may have changed.
     signalled: ProcessId | None = None  # the process that was told to drain
     stop_warning: str | None = None  # This says that its stop cut requests, or needed SIGKILL.
     condemned: Failure | None = None  # The daemon itself is ending it, for this.

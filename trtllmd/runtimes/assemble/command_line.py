@@ -12,6 +12,7 @@ from trtllmd.runtimes.assemble.container import Container
 from trtllmd.runtimes.assemble.entry_point import as_server, as_wrapper
 from trtllmd.runtimes.assemble.environment import SLOT_VARIABLE, isolation, operator_variables
 from trtllmd.runtimes.assemble.folders import folders
+from trtllmd.runtimes.assemble.options import engine_variables
 from trtllmd.runtimes.assemble.placeholders import PER_RANK, fill, fill_all, mentioned, slot_values
 from trtllmd.runtimes.base import Runtime, ServerTraits
 from trtllmd.runtimes.spec import InferenceProbe, LaunchSpec, Probes, Progress
@@ -82,7 +83,7 @@ def launch_spec(
         env=env,
         probes=_probes(slot, assignment, server),
         defaults=frozenset(defaults.keys() - given.keys()),
-        api_key=server.api_key,
+        api_key=replace(server.api_key, from_engine=engine_variables(slot)),
         writes_in_workdir=server.writes_in_workdir,
         ranks=ranks,
         mpi_namespace=mpi.namespace(assignment.mpi_job, mpi_major) if ranks else None,

@@ -53,6 +53,13 @@ def last(args: Sequence[str], *names: str, abbreviated: bool = False) -> str | N
     return values[-1] if values else None
 
 
+def engine_variables(slot: SlotSettings) -> dict[str, str]:
+    """Returns the variables that `container.args` sets. The slot's own overrule them."""
+    args = fill_all(slot.container.args, {"name": slot.name}) if slot.container else ()
+    given = (option.value.partition("=") for option in find(args, "-e", "--env"))
+    return {name: value for name, has_value, value in given if has_value}
+
+
 def last_list(args: Sequence[str], *names: str) -> list[str]:
     """Returns the words that the last of these options takes, as argparse does for a list."""
     for option in reversed([*find(args, *names)]):

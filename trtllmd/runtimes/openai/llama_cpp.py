@@ -7,6 +7,8 @@ from dataclasses import replace
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.models import checkpoint
+from trtllmd.models.facts import ModelFacts
+from trtllmd.models.key_file import unsendable_keys
 from trtllmd.runtimes.base import ServerTraits
 from trtllmd.runtimes.openai.base import COMPLETIONS, EMBEDDINGS, RERANK, OpenAiServer
 from trtllmd.runtimes.spec import MetricNames
@@ -35,6 +37,12 @@ class LlamaCpp(OpenAiServer):
         if self.sets("--rerank", "--reranking"):
             return (RERANK,)
         return (EMBEDDINGS,) if self.sets("--embedding", "--embeddings") else ()
+
+    def read(self, env: Mapping[str, str]) -> tuple[ModelFacts, list[Problem]]:
+        facts, problems = super().read(env)
+        if file := self.file_of("--api-key-file"):
+            problems += unsendable_keys(file)
+        return facts, problems
 
     def check_files(self, path: str) -> None:
         if not self._router_flag:

@@ -30,6 +30,7 @@ _ATTENTION_SIZES = (
     "--attn-cp-size",
     "--attention-context-parallel-size",
 )
+_ADMIN_KEY = "--admin-api-key"
 _USUAL_PLACEMENT = {"--base-gpu-id": "0", "--gpu-id-step": "1"}
 
 
@@ -69,6 +70,10 @@ class Sglang(OpenAiServer):
 
     def problems(self, assignment: Assignment) -> Iterator[Problem]:
         yield from super().problems(assignment)
+        if self.sleep_support and self.sets(_ADMIN_KEY) and not self.value_of(_ADMIN_KEY):
+            message = "its sleep needs the admin key, which trtllmd does not read from --config. "
+            message += f"Move it to env_file, as {self.SLEEP_KEY_VARIABLE}."
+            yield Problem(message, key="args")
         for flag, usual in _USUAL_PLACEMENT.items():
             if self.option(flag) not in (None, usual):
                 message = f"{flag} would lead past the slot's own GPUs, which count from 0. "
@@ -108,7 +113,7 @@ class Sglang(OpenAiServer):
             usual,
             # No route says whether a client has released its memory, and a probe would then end it.
             inference=None if obeys_clients else usual.inference,
-            sleep=replace(usual.sleep, key=self.value_of("--admin-api-key")),
+            sleep=replace(usual.sleep, key=self.value_of(_ADMIN_KEY)),
             default_env={
                 # Or else /health generates, takes a second or more, and fails during a JIT step.
                 "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",

@@ -7,7 +7,8 @@ from collections.abc import Collection, Mapping
 from trtllmd.common.redact import Redactor
 from trtllmd.common.tasks import in_thread, within
 from trtllmd.config.secret_values import HEADER_VARIABLE
-from trtllmd.models.files import Unreadable, read_text
+from trtllmd.models.files import Unreadable
+from trtllmd.models.key_file import first_key
 from trtllmd.models.llm_options import read_option
 from trtllmd.runtimes.spec import KeySources
 from trtllmd.slot.health.http import Prober, Reply, Target, Timeout
@@ -21,7 +22,6 @@ class ServerClient:
         self._prober, self._launch = prober, launch
         self._headers: dict[str, str] = {}
         self._made_from: Mapping[str, str] | None = None
-        self._key: str | None = None
         # It masks a key that was read from a file, which nothing else knows.
         self.redact = Redactor(())
 
@@ -50,18 +50,18 @@ class ServerClient:
         return self._headers
 
     async def _make_headers(self, given: Mapping[str, str]) -> None:
-        env, sources = self._launch.spec.environment(os.environ), self._launch.spec.api_key
+        launch, sources = self._launch, self._launch.spec.api_key
         is_complete = True
-        if self._key is None and (sources.text_file or sources.yaml_file):
+        if launch.record.file_key is None and (sources.text_file or sources.yaml_file):
             try:
-                self._key = await within(in_thread(_key_in_file, sources), _FILE_TIMEOUT)
+                launch.note_file_key(await within(in_thread(_key_in_file, sources), _FILE_TIMEOUT))
             except (asyncio.TimeoutError, Unreadable):
                 is_complete = False  # The next request tries again.
-        named = next(filter(None, map(env.get, sources.variables)), None)
-        value = sources.value or (None if self._key else named)
-        key = (value.partition(",")[0] if value and sources.are_lists else value) or self._key
+        in_file, named = launch.record.file_key, launch.spec.keys_in_variables(os.environ)
+        value = sources.value or (named[0] if named and not in_file else None)
+        key = (value.partition(",")[0] if value and sources.are_lists else value) or in_file
         self.redact = Redactor([key or ""])
-        self._headers = headers_for(given, env, key)
+        self._headers = headers_for(given, launch.spec.environment(os.environ), key)
         self._made_from = given if is_complete else None
 
 
@@ -81,6 +81,5 @@ def headers_for(
 
 def _key_in_file(sources: KeySources) -> str | None:
     if sources.text_file:
-        lines = map(str.strip, read_text(sources.text_file, 2**20).splitlines())
-        return next((line for line in lines if line and not line.startswith("#")), None)
+        return first_key(sources.text_file)
     return read_option(sources.yaml_file or "", "api_key")

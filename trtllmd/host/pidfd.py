@@ -3,7 +3,6 @@
 import asyncio
 import fcntl
 import os
-import signal
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +14,6 @@ from trtllmd.host import procfs
 _GET_INFO, _INFO_EXIT = 0xC040FF0B, 1 << 3
 _INFO = struct.Struct("=Q52xi")  # what is asked and given; the wait status
 _PIDFD_THREAD = os.O_EXCL  # Linux knows it from 6.9 on.
-_EXITING_OR_SIGNALED = 0x4 | 0x400  # These are task flags, from linux/sched.h.
 # Threads that come and go with each request must not keep the daemon busy.
 _PAUSE_AFTER_A_THREAD = 1.0
 
@@ -53,7 +51,7 @@ async def threads_killed(pid: int) -> None:
     with suppress(OSError):
         while threads := [int(one) for one in procfs.listing(pid, "task")][1:3]:
             await first(*map(_thread_exited, threads))
-            if _is_ending(pid):
+            if (process := procfs.find(pid)) is None or process.is_ending:
                 return
             await asyncio.sleep(_PAUSE_AFTER_A_THREAD)
     await asyncio.Future()
@@ -62,12 +60,3 @@ async def threads_killed(pid: int) -> None:
 async def _thread_exited(thread: int) -> None:
     with spare_pidfd(thread, _PIDFD_THREAD) as pidfd:
         await (asyncio.Future() if pidfd is None else readable(pidfd))
-
-
-def _is_ending(pid: int) -> bool:
-    """Says whether the main thread is exiting, or has yet to wake up to its SIGKILL."""
-    fields = procfs.read(pid, "stat").rpartition(b")")[2].split()
-    if not fields:
-        return True
-    flags, pending = int(fields[6]), int(fields[28])
-    return bool(flags & _EXITING_OR_SIGNALED or pending >> (signal.SIGKILL - 1) & 1)

@@ -18,12 +18,14 @@ LIBC = ctypes.CDLL(None)
 # session, parent or environment. A launch's own number in it marks the launch's processes.
 MARKER_LIMIT = 10  # RLIMIT_LOCKS
 _FREE_DESCRIPTORS = 48
+_EXITING_OR_SIGNALED = 0x4 | 0x400  # These are task flags, from linux/sched.h.
+_SIGKILL_BIT = 1 << 8
 
 
 class Process:
     """One reading of /proc/PID/stat. A pid can be reused; a pid with its start time is not."""
 
-    __slots__ = ("name", "parent", "pid", "start", "state", "threads", "ticks")
+    __slots__ = ("flags", "name", "parent", "pending", "pid", "start", "state", "threads", "ticks")
 
     def __init__(self, pid: int, stat: bytes) -> None:
         head, _, tail = stat.rpartition(b")")
@@ -32,14 +34,21 @@ class Process:
         self.name = head.partition(b"(")[2].decode(errors="replace")
         self.state = fields[0].decode()
         self.parent = int(fields[1])
+        self.flags = int(fields[6])
         self.ticks = int(fields[11]) + int(fields[12])  # of CPU time
         self.threads = int(fields[17])
         self.start = int(fields[19])
+        self.pending = int(fields[28])  # This is a mask of signals.
 
     @property
     def alive(self) -> bool:
         # A dying server shows as a zombie while its other threads still hold its GPU memory.
         return self.state not in "ZX" or self.threads > 1
+
+    @property
+    def is_ending(self) -> bool:
+        """Says whether the main thread is exiting, or has yet to wake up to its SIGKILL."""
+        return bool(self.flags & _EXITING_OR_SIGNALED or self.pending & _SIGKILL_BIT)
 
 
 def read(pid: int, name: str) -> bytes:

@@ -356,6 +356,7 @@ def test_the_default_probes_keep_the_digests_that_c751e94_stored(bench):
 def test_a_prefix_that_is_named_after_the_slot_is_probed(bench, settings):
     blueprint = bench.blueprint(runtime="llama-cpp", model="org/name", **settings)
     assert blueprint.spec().probes.ready_path == f"/{blueprint.name}/health"
+    assert list_path(blueprint.spec()) == f"/{blueprint.name}/v1/models"
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,7 @@ def remembered_list(slot: Slot) -> ModelList | None:
 
 def api_prefix(spec: LaunchSpec) -> str:
     """Returns what llama.cpp was told to put before its routes."""
-    given = options.last(spec.argv, "--api-prefix")
-    return given or spec.env.get("LLAMA_ARG_API_PREFIX", "")
+    return options.last(options.with_variables(spec.argv, spec.env), "--api-prefix") or ""
 
 
 def list_path(spec: LaunchSpec) -> str:

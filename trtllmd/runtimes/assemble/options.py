@@ -1,6 +1,6 @@
 """Finding options among the arguments that an operator wrote."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -21,13 +21,18 @@ def of_slot(slot: SlotSettings) -> list[str]:
     """Returns `args` with {name} filled, after the flags that llama.cpp reads from variables."""
     values = {"name": slot.name}
     variables = operator_variables(slot, values) if slot.runtime == "llama-cpp" else {}
+    return with_variables(fill_all(slot.args, values), variables)
+
+
+def with_variables(args: Sequence[str], variables: Mapping[str, str]) -> list[str]:
+    """Returns `args`, after the flags that llama.cpp reads from these variables."""
     flags = (
         f"--{name.removeprefix(_LLAMA).lower()}={value}"
         for name, value in variables.items()
         if name.startswith(_LLAMA) and value not in ("", "0", "false")
         if name != f"{_LLAMA}API_KEY"  # It ignores this one, and reads LLAMA_API_KEY.
     )
-    return [*flags, *fill_all(slot.args, values)]
+    return [*flags, *args]
 
 
 def find(args: Sequence[str], *names: str, abbreviated: bool = False) -> Iterator[Option]:

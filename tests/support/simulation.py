@@ -55,7 +55,7 @@ class Simulation:
 
     def start(self, slots=None, **node):
         self.write(slots, **node)
-        for folder in ("runtime/launches", "state/slots"):
+        for folder in ("runtime/launches", "state/slots", "state/versions"):
             os.makedirs(self.folder / folder, exist_ok=True)
         self._begin(None)
 

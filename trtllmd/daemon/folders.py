@@ -91,7 +91,7 @@ class Folders:
     def _check(self, key: str) -> bool:
         folder = getattr(self._node, key)
         inner = self._inner(key)
-        is_intact = key in self._taken and self._holds(folder) and (not inner or inner.is_dir())
+        is_intact = key in self._taken and self._holds(folder) and all(map(Path.is_dir, inner))
         if not is_intact:
             self._take(key)
             self._made.clear()
@@ -105,20 +105,23 @@ class Folders:
     def _take(self, key: str) -> None:
         folder = Path(getattr(self._node, key))
         self._make(folder, 0o750)
-        inner = self._inner(key)
-        if inner and os.path.lexists(inner) and not is_our_folder(inner):
-            raise PermissionError(0, "it is not a folder of this user's", str(inner))
+        for inner in self._inner(key):
+            if os.path.lexists(inner) and not is_our_folder(inner):
+                raise PermissionError(0, "it is not a folder of this user's", str(inner))
         if not self._holds(str(folder)):
             self._lock(folder)
-        if inner:
-            mode = 0o700 if key == "runtime_dir" else 0o750
+        for inner, mode in self._inner(key).items():
             self._make(inner, mode)
             inner.chmod(mode)
         self._taken.add(key)
 
-    def _inner(self, key: str) -> Path | None:
+    def _inner(self, key: str) -> dict[Path, int]:
+        """Returns the folders that must be inside this one, each with its mode."""
         paths = Paths(self._node)
-        return {"runtime_dir": paths.private, "state_dir": paths.histories}.get(key)
+        return {
+            "runtime_dir": {paths.private: 0o700},
+            "state_dir": {paths.histories: 0o750, paths.versions: 0o700},
+        }.get(key, {})
 
     def _make(self, folder: Path, mode: int) -> None:
         if not folder.is_dir():

@@ -16,7 +16,6 @@ from trtllmd.state import files
 from trtllmd.state.records import Stored
 
 Write = Callable[[], None]
-Save = Callable[[Path, Stored], None]
 _RETRY = 2.0
 _AT_ONCE = 16  # One call makes only so many writes, or it could be taken for hung.
 
@@ -41,9 +40,9 @@ class Store:
         """Queues the record's write. With `durable`, it outlasts a power cut once written."""
         self.write(path, partial(files.save, path, record, durable=durable))
 
-    def holds(self, path: Path, record: Stored, save: Save = files.save) -> None:
+    def holds(self, path: Path, record: Stored) -> None:
         """Notes a record that is on disk already, so that `write_all_again` covers it."""
-        self._latest[path] = partial(save, path, record)
+        self._latest[path] = partial(files.save, path, record)
 
     def write(self, path: Path, write: Write) -> None:
         """Queues a write, in place of any earlier one of that path which has not begun."""

@@ -1,10 +1,6 @@
 """The last versions of each replica set that served. The only writer of their files."""
 
-import os
 import time
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,9 +13,8 @@ from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
-from trtllmd.state import files
 from trtllmd.state.paths import Paths
-from trtllmd.state.records import Batch, Stored, Version, VersionFile
+from trtllmd.state.records import Batch, Version, VersionFile
 from trtllmd.state.store import Store
 from trtllmd.state.versions import differences, is_same, version_of
 
@@ -47,7 +42,7 @@ class Versions:
         self._kept = {name: file.versions for name, file in found.items()}
         self._noted: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
         for name, file in found.items():
-            store.holds(paths.versions_of(name), file, _save)
+            store.holds(paths.versions_of(name), file)
 
     def of(self, name: str) -> tuple[Version, ...]:
         """Returns the set's stored versions, newest first."""
@@ -132,14 +127,7 @@ class Versions:
 
     def _keep(self, name: str, versions: list[Version]) -> None:
         self._kept[name] = tuple(versions[:_MAX_VERSIONS])
-        path = self._paths.versions_of(name)
-        self._store.write(path, partial(_save, path, VersionFile(versions=self._kept[name])))
+        self._store.save(self._paths.versions_of(name), VersionFile(versions=self._kept[name]))
 
     def _version_of(self, blueprint: Blueprint) -> Version:
         return version_of(blueprint, self._secrets.certain, self.salt)
-
-
-def _save(path: Path, file: Stored) -> None:
-    with suppress(FileExistsError):
-        os.mkdir(path.parent, 0o700)
-    files.save(path, file)

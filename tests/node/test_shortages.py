@@ -1,5 +1,6 @@
 """The daemon runs out of descriptors in a sleep, a wake, a launch or a sweep, in virtual time."""
 
+import asyncio
 import errno
 import math
 import os
@@ -11,10 +12,12 @@ from tests.support.limits import no_descriptors
 from tests.support.memory import MemoryGroup, MemoryProber
 from tests.support.memory_llm import llm
 from tests.support.scenes import begin, by_hand, on_demand, run, running, served, web
+from tests.support.simulation import slot
 from trtllmd.gpu import checkpoint
 from trtllmd.node import admission
 from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
+from trtllmd.state import disk_folders
 
 SECONDS = 90
 
@@ -138,3 +141,36 @@ def test_a_shortage_in_a_launch_turns_no_change_back(sim, monkeypatch, met_by):
     sim.patience = 2 * SECONDS
     assert sim.reload(web("--v=2")).error is None
     assert running(sim, "web") == ["2"] and sim.now > until
+
+
+def test_a_launch_that_keeps_failing_is_swept_each_time_and_trims_no_cache(sim, monkeypatch):
+    calls = []
+
+    async def start(spec, remember):
+        calls.append("start")
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    sim.start({"web": slot(autostart=False)})
+    sim.sleep(1)
+    monkeypatch.setattr(disk_folders, "trim", lambda *_: calls.append("trim"))
+    sim.backend.start, sim.backend.sweep = start, lambda *_: calls.append("sweep") or []
+    sim.begin_act("start", "web")
+    sim.sleep(2.5)
+    assert calls == ["start", "sweep"] * 3
+
+
+def test_the_daemon_stops_only_once_it_has_swept_a_launch_that_it_called_off(sim, monkeypatch):
+    swept = []
+
+    async def slowly(call, *arguments):
+        await asyncio.sleep(1)
+        return call(*arguments)
+
+    sim.backend.start_seconds = 100
+    sim.start({"a": slot()})
+    sim.sleep(5)
+    monkeypatch.setattr(disk, "in_thread", slowly)
+    sim.backend.sweep = lambda assignment, _: swept.append(assignment) or []
+    sim.loop.call_soon(lambda: sim.node.stop(force=False))
+    sim.wait(sim.node.stopped())
+    assert len(swept) == 1

@@ -92,7 +92,6 @@ class LocalBackend:
                 )
             return await self._spawn(spec, executable, folder, remember)
         except BaseException:
-            self.sweep(given.assignment)
             if folder:
                 cgroup.remove(folder)
             raise

@@ -270,6 +270,7 @@ class Node:
         timeout = max([_MIN_HOOK_TIMEOUT, *limits])
         await first(self._hooks.finish(), self._forced.wait(), timeout=timeout)
         await self._hooks.abort()
+        await self._disk.finish()
         self.plan.forget()
         await self._node_file.drop_copy()
 

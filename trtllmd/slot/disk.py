@@ -28,7 +28,7 @@ from trtllmd.state.eventlog import EventLog
 from trtllmd.state.live_config import LiveConfig
 
 CalledOff = Callable[[], bool]
-_TIMEOUT = 10.0
+_TIMEOUT, _TIMEOUT_AT_EXIT = 10.0, 2.0
 
 
 class Disk:
@@ -43,7 +43,7 @@ class Disk:
         self._spoiled: dict[str, Sequence[str]] = {}
 
     def hold(self, slot: str, assignment: Assignment) -> None:
-        """Leaves a copy's cache alone until `sweep` or `release` is called for its lane."""
+        """Leaves a copy's cache alone until its lane is cleared, swept or released."""
         self._users[lane_name(slot, assignment.lane)] = assignment
 
     def release(self, slot: str, lane: int) -> None:
@@ -82,11 +82,10 @@ class Disk:
         self.release(blueprint.name, assignment.lane)
         return changed(blueprint, assignment=changed(assignment, cache_dir="", scratch_dir=""))
 
-    def sweep(self, slot: str, assignment: Assignment) -> None:
-        """Clears away what a group left, and trims its cache unless another copy uses that."""
-        limit = self._config.node.cache_max_size
+    def clear(self, slot: str, assignment: Assignment) -> None:
+        """Releases a copy's cache, and clears away what its group or its failed start has left."""
 
-        async def clear(called_off: CalledOff) -> None:
+        async def remove(called_off: CalledOff) -> None:
             while True:
                 was_short = is_short()
                 mounts = await in_thread(self._backend.sweep, assignment, called_off)
@@ -99,6 +98,13 @@ class Disk:
                 await asyncio.sleep(WHILE_SHORT)
             self._report(slot, mounts)
 
+        self.release(slot, assignment.lane)
+        self._begin(lane_name(slot, assignment.lane), remove)
+
+    def sweep(self, slot: str, assignment: Assignment) -> None:
+        """Clears away what a group left, and trims its cache unless another copy uses that."""
+        limit = self._config.node.cache_max_size
+
         async def trim(called_off: CalledOff) -> None:
             if await self._answers(assignment):
                 work = partial(disk_folders.trim, assignment.cache_dir, limit)
@@ -107,8 +113,7 @@ class Disk:
                     message = f"{over}; removed {shorten(', '.join(gone), 200)}"
                     self._events.add("daemon", message, slot=slot)
 
-        self.release(slot, assignment.lane)
-        self._begin(lane_name(slot, assignment.lane), clear)
+        self.clear(slot, assignment)
         if assignment.cache_dir and not self._is_in_use(assignment.cache_dir):
             self._begin(assignment.cache_dir, trim)
 
@@ -159,6 +164,11 @@ class Disk:
         keys = lane_name(slot, assignment.lane), assignment.cache_dir
         if removals := [task for key in keys for task in self._removals.get(key, ())]:
             await asyncio.wait(removals, timeout=_TIMEOUT)
+
+    async def finish(self) -> None:
+        """Gives the removals under way a moment to end, since no daemon may follow this one."""
+        if removals := [task for tasks in self._removals.values() for task in tasks]:
+            await asyncio.wait(removals, timeout=_TIMEOUT_AT_EXIT)
 
     def _is_in_use(self, cache_dir: str) -> bool:
         return any(user.cache_dir == cache_dir for user in self._users.values())

@@ -66,7 +66,7 @@ class Launcher:
             return await self._start(blueprint, number)
         except BaseException:
             running.discard(number)
-            self.disk.sweep(blueprint.name, blueprint.assignment)
+            self.disk.clear(blueprint.name, blueprint.assignment)
             raise
 
     async def _start(self, blueprint: Blueprint, number: int) -> Launch:

@@ -125,6 +125,28 @@ def test_requests_wait_from_the_moment_that_an_engine_begins_to_die(sim, vllm, s
     assert sim.shown("web")["reason"].startswith("a worker died of SIGKILL")
 
 
+def test_deaths_are_watched_only_once_a_slot_has_a_front(sim, monkeypatch):
+    watched, dying = [], LlmGroup.dying
+
+    async def noted(group, process):
+        watched.append(process)
+        await dying(group, process)
+
+    monkeypatch.setattr(LlmGroup, "dying", noted)
+    sim.backend.new_group = LlmGroup
+    sim.run({"web": llm("vllm", "--page=vllm")})
+    server = sim.group("web")
+    engine = server.fork("VLLM::EngineCor")
+    sim.sleep(100)
+    assert watched == []
+    sim.reload({"web": llm("vllm", "--page=vllm", front=9000)})
+    sim.sleep(1)
+    assert routed(sim) == ["web"] and sim.groups("web") == [server]
+    server.doom(engine)
+    sim.sleep(0.01)
+    assert routed(sim) == []
+
+
 @pytest.mark.parametrize("seconds_down", [0, 1])
 def test_a_server_that_gets_over_the_end_of_an_engine_serves_on(sim, vllm, seconds_down):
     server, engine = vllm

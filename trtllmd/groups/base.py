@@ -178,7 +178,7 @@ class Group(Protocol):
     async def snapshot(self, ranks: Mapping[int, int]) -> Snapshot:
         """Describes what each process is doing. `ranks` gives the rank of a pid."""
 
-    async def note_unpacked(self, stubs: list[int], tmp_dir: str, since: float) -> None:
+    async def note_unpacked(self, stubs: list[ProcessId], tmp_dir: str, since: float) -> None:
         """Notes the Python environments of these stubs of Triton, for `sweep` to remove."""
 
     # Its sockets

@@ -36,6 +36,7 @@ class LocalGroup:
         self._shim = ProcessId(identity.shim_pid, identity.shim_start)
         self._own_shim = shim
         self._child: ProcessId | None = None
+        self._noted_stubs: set[ProcessId] = set()
         self._kill_asked = asyncio.Event()
 
     @property
@@ -161,8 +162,11 @@ class LocalGroup:
 
         return await try_in_thread(take, Snapshot([], None))
 
-    async def note_unpacked(self, stubs: list[int], tmp_dir: str, since: float) -> None:
-        await in_thread(unpacked_envs.note_used, stubs, tmp_dir, since)
+    async def note_unpacked(self, stubs: list[ProcessId], tmp_dir: str, since: float) -> None:
+        self._noted_stubs &= set(stubs)
+        if new := {stub.pid: stub for stub in stubs if stub not in self._noted_stubs}:
+            done = await in_thread(unpacked_envs.note_used, new, tmp_dir, since)
+            self._noted_stubs.update(new[pid] for pid in done)
 
     async def listener(self, port: int) -> ProcessId | None:
         def find() -> ProcessId | None:

@@ -17,13 +17,22 @@ _LIBRARIES = re.compile(r"/tmp/(python_env_\w{6})/\d+/lib(:|$)")
 _NOTE = re.compile(r"\.unpacked-(python_env_\w{6})")
 
 
-def note_used(stubs: Iterable[int], tmp_dir: str, since: float) -> None:
-    """Notes the folders of these stubs. One that is older than their launch is somebody else's."""
+def note_used(stubs: Iterable[int], tmp_dir: str, since: float) -> set[int]:
+    """Notes the folders of these stubs, and returns the stubs that need no second look.
+
+    A folder that is older than their launch is somebody else's.
+    """
+    done = set()
     for pid in stubs:
         with suppress(OSError):
-            found = _LIBRARIES.match(procfs.environment(pid).get("LD_LIBRARY_PATH", ""))
+            variables = procfs.environment(pid)
+            found = _LIBRARIES.match(variables.get("LD_LIBRARY_PATH", ""))
             if found and os.lstat(f"/tmp/{found[1]}").st_mtime >= since:
-                os.mkdir(os.path.join(tmp_dir, f".unpacked-{found[1]}"))
+                with suppress(FileExistsError):
+                    os.mkdir(os.path.join(tmp_dir, f".unpacked-{found[1]}"))
+            if any(variables):  # A process shows none in the middle of its exec.
+                done.add(pid)
+    return done
 
 
 def remove_noted(tmp_dir: str, called_off: Callable[[], bool]) -> None:

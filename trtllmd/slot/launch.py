@@ -8,7 +8,7 @@ from typing import NamedTuple
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.record import changed
-from trtllmd.common.tasks import first
+from trtllmd.common.tasks import Pulse, first
 from trtllmd.diagnose.failures import Failure
 from trtllmd.groups.base import Group, Member, ProcessId
 from trtllmd.plan.blueprint import Blueprint
@@ -44,6 +44,7 @@ class Launch:
         self.record, self.group, self.log = record, group, log
         self._store, self._path = store, path
         self.adopted = adopted
+        self.updated = Pulse()  # It fires when the launch has taken new settings.
         self.spec = self._new_spec()
         self.name, self.lane_name = record.blueprint.name, record.blueprint.lane_name
         # These tell what was seen while it ran. They are not stored.
@@ -113,6 +114,7 @@ class Launch:
             )
         )
         self.spec = self._new_spec()
+        self.updated.fire()
 
     def _new_spec(self) -> LaunchSpec:
         spec = self.record.blueprint.spec()

@@ -117,7 +117,7 @@ def route_of(
     assert settings
     staying = [slot for slot in members if not slot.leaving]
     up = [slot for slot in staying if is_routable(slot.active) and slot.name not in closed]
-    up = [slot for slot in up if not (slot.health and slot.health.has_lost_a_part)]
+    up = [slot for slot in up if not (slot.health and slot.health.processes.has_lost_a_part)]
     up = [slot for slot in up if not _is_being_undone(slot.active, front.goal)]
     up = [slot for slot in up if suspects.doubt(slot) is not Doubt.DEAD]
     # The best of these groups that is not empty is used: a failing server is better than none.

@@ -11,31 +11,32 @@ from functools import partial
 from trtllmd.common.folder_calls import Hung
 from trtllmd.common.tasks import Pulse, first, until_beat
 from trtllmd.config.settings import HealthSettings
-from trtllmd.diagnose.failures import RANK_GONE, Failure
+from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import Signature
 from trtllmd.logs.lines import Line
 from trtllmd.logs.reader import Position, before, chunks, end_of
 from trtllmd.runtimes.spec import InferenceProbe
 from trtllmd.slot.health import processes
 from trtllmd.slot.health.client import ServerClient
+from trtllmd.slot.health.complaints import Complaints
 from trtllmd.slot.health.gentle import GentleClient
 from trtllmd.slot.health.http import Prober, Reply, until_sent
 from trtllmd.slot.health.kinds import ProbeKind, digest_of
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
 from trtllmd.slot.health.probe import Attempt, Probe, Request
+from trtllmd.slot.health.process_watch import ProcessWatch
 from trtllmd.slot.health.readiness import await_ready
 from trtllmd.slot.health.silence import SILENCE
 from trtllmd.slot.health.verdict import Verdict, is_server_error, judge_inference, judge_liveness
 from trtllmd.slot.launch import Launch
-from trtllmd.slot.machine import Answered, Faltered, Input
+from trtllmd.slot.machine import Faltered, Input
 from trtllmd.state.live_config import LiveConfig
 
 # At most so much of the log is scanned in one interval, so that a flood costs little.
 _MAX_SCANNED = 256 * 1024
 _MIN_PAUSE = 0.2
 _LOG_TIMEOUT = 2.0
-_LONGEST_DEATH, _TIME_TO_JUDGE_A_DEATH = 10.0, 1.0
 # An idle engine shows that it is frozen only when it is asked. With this, that takes under 60 s.
 _INTERVAL_WITH_TOKEN_COUNTER = 10.0
 
@@ -63,24 +64,22 @@ class HealthChecker:
         on_first_inference: Callable[[], None],
         announce: Callable[[], None],
     ) -> None:
-        self._on_first_inference, self._announce = on_first_inference, announce
+        self._on_first_inference, self._complaints = on_first_inference, Complaints(feed)
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self.client = ServerClient(prober, launch)
         self.metrics = ServerMetrics(self.client, launch)
         self._gentle = GentleClient(self.client, self.metrics, launch)
+        self.processes = ProcessWatch(
+            launch, self.client, self._complaints, self.is_down, fail, announce
+        )
 
         def probe(kind: ProbeKind) -> Probe:
-            complain = partial(self._complain, kind)
+            complain = partial(self._complaints.note, kind)
             return Probe(kind, launch, self.client, self.metrics, redact, complain)
 
         self.liveness, self.inference = self.probes = probe("liveness"), probe("inference")
         self.notices: dict[str, Notice] = {}
         self.first_inference: Verdict | None = None
-        self.trouble_since: float | None = None
-        # A rank is gone, and mpirun has a moment to say why.
-        self._loss: Failure | None = None
-        self._is_part_dying = False
-        self._complaints: dict[str, str] = {}
         self._digests: dict[str, str] = {}
         # This is the form of the inference probe that has passed.
         self._accepted: InferenceProbe | None = None
@@ -111,9 +110,8 @@ class HealthChecker:
         return [probe.rejection for probe in self.probes if probe.rejection]
 
     @property
-    def has_lost_a_part(self) -> bool:
-        """Returns whether a process is gone or going, without which no request could succeed."""
-        return self._is_part_dying or self._loss is not None or "engine" in self._complaints
+    def trouble_since(self) -> float | None:
+        return self._complaints.since
 
     def probe_now(self) -> None:
         self._suspicions += 1
@@ -176,15 +174,15 @@ class HealthChecker:
             self._watch_liveness(),
             self._watch_inference(),
             self._watch_load(),
-            self._watch_ranks(),
-            self._watch_engine(),
-            self._watch_deaths(),
+            self.processes.watch_ranks(),
+            self.processes.watch_engine(),
+            self.processes.watch_deaths(),
             processes.watch_workers(self._launch, self.probe_now),
         )
 
     async def watch_asleep(self) -> None:
         """Watches only the processes, since a server that sleeps can pass no probe."""
-        await first(self._watch_ranks(), self._watch_engine())
+        await first(self.processes.watch_ranks(), self.processes.watch_engine())
 
     @property
     def _settings(self) -> HealthSettings:
@@ -199,7 +197,7 @@ class HealthChecker:
             if path := self._launch.spec.probes.live_path:
                 self._count(self.liveness, await self.liveness.send(self._liveness_request(path)))
             # An inference probe may be slow to notice what the log said at once.
-            if not self._complaints and self._launch.spec.probes.inference is None:
+            if not self.trouble_since and self._launch.spec.probes.inference is None:
                 self._well_until.append(logged)
             logged = self._scanned
 
@@ -224,7 +222,7 @@ class HealthChecker:
                 self._on_first_inference()
                 if self.metrics.may_show_load:  # a token counter shows only once it has moved
                     await self.metrics.read(self._settings.timeout)
-            if not self._complaints and (attempt.reply.status or 500) < 500:
+            if not self.trouble_since and (attempt.reply.status or 500) < 500:
                 self._well_until.append(logged)
             await self._pause(self._inference_interval(), seen)
         await asyncio.Future()
@@ -320,66 +318,9 @@ class HealthChecker:
             await asyncio.sleep(until_beat(self._settings.interval))
         await asyncio.Future()
 
-    async def _watch_ranks(self) -> None:
-        failure = self._loss = self._loss or await processes.first_loss(self._launch)
-        self._complaints.clear()  # this one is the reason to show
-        self._complain("ranks", failure.cause)
-        if failure.id == RANK_GONE or not self._launch.record.blueprint.settings.standby:
-            await asyncio.sleep(processes.REPORT_SECONDS)
-        self._fail(failure)
-
-    async def _watch_engine(self) -> None:
-        """Takes a server out of service when it loses its engine.
-
-        It is left to exit and say why, unless that would keep a standby waiting.
-        """
-        launch = self._launch
-        while path := launch.spec.probes.live_path:
-            if "engine" not in self._complaints:
-                failure = await processes.engine_lost(launch, self.is_down)
-                if launch.record.blueprint.settings.standby:
-                    self._fail(failure)
-                    break
-                self._complaints.clear()  # This one is the reason to show.
-                self._complain("engine", failure.cause)
-            await asyncio.sleep(_MIN_PAUSE)
-            if (await self.client.ask(path, self._settings.timeout)).ok:
-                self._complain("engine", None)
-        await asyncio.Future()
-
-    async def _watch_deaths(self) -> None:
-        """Keeps requests from a server that would accept them while one of its processes dies.
-
-        That says nothing of its health. The other watches judge it once the process is dead.
-        """
-        while True:
-            process = await processes.first_dying(self._launch)
-            try:
-                self._note_dying(True)
-                await first(self._launch.group.exited(process), timeout=_LONGEST_DEATH)
-                await asyncio.sleep(_TIME_TO_JUDGE_A_DEATH)
-            finally:
-                self._note_dying(False)
-
-    def _note_dying(self, is_dying: bool) -> None:
-        self._is_part_dying = is_dying
-        self._announce()
-
     def _count(self, probe: Probe, attempt: Attempt) -> None:
         if failure := probe.count(attempt):
             self._fail(failure)
-
-    def _complain(self, source: str, complaint: str | None) -> None:
-        if complaint:
-            self._complaints[source] = complaint
-            self.trouble_since = self.trouble_since or time.monotonic()
-        else:
-            self._complaints.pop(source, None)
-        if self._complaints:
-            self._feed(Faltered(next(iter(self._complaints.values()))))
-        else:
-            self.trouble_since = None
-            self._feed(Answered())
 
     async def _log_end(self) -> Position:
         log, number = self._launch.log, self._launch.record.number

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from trtllmd.common.tasks import first
 from trtllmd.diagnose import failures
@@ -38,7 +38,8 @@ async def first_loss(launch: Launch) -> Failure:
         parents = {m.id: m.parent for m in named.values() if m.parent not in named}
         # Rank 0 can be ready before the last rank runs. One that hides is never found.
         coming = not launch.ranks_known and time.monotonic() - began < _RESCAN_INTERVAL
-        lost = await _first_exit(group, [*ranks, *parents], 1 if coming else _RESCAN_INTERVAL)
+        rescan = 1 if coming else _RESCAN_INTERVAL
+        lost, _ = await _first_end(group.exited, [*ranks, *parents], rescan)
         if lost in ranks:
             return failures.rank_gone(ranks[lost])
         if lost and await _stays_a_zombie(group, lost):
@@ -53,15 +54,14 @@ async def engine_lost(launch: Launch, is_down: Callable[[], Awaitable[bool]]) ->
     """
     group = launch.group
     while True:
-        parts = [part for part in await _engine_parts(group) if part.alive]
-        exits = [asyncio.ensure_future(group.exited(part.id)) for part in parts]
-        if (position := await first(*exits, timeout=_RESCAN_INTERVAL)) is None:
+        names = {part.id: part.name for part in await _engine_parts(group) if part.alive}
+        lost, status = await _first_end(group.exited, names, _RESCAN_INTERVAL)
+        if lost is None:
             continue
-        lost, status = parts[position], exits[position].result()
         for pause in _PAUSES_UNTIL_DOWN:
             if await is_down():
                 code = None if status is None else os.waitstatus_to_exitcode(status)
-                return failures.engine_lost(lost.name, lost.id.pid, code)
+                return failures.engine_lost(names[lost], lost.pid, code)
             await asyncio.sleep(pause)
 
 
@@ -73,8 +73,9 @@ async def first_dying(launch: Launch) -> ProcessId:
         needed = {listener, *launch.record.ranks.values(), *(p.id for p in _parts_among(members))}
         watched = [member.id for member in members if member.id in needed and member.state != "Z"]
         rescan = None if watched and launch.ranks_known else _RESCAN_INTERVAL
-        if (position := await first(*map(group.dying, watched), timeout=rescan)) is not None:
-            return watched[position]
+        dying, _ = await _first_end(group.dying, watched, rescan)
+        if dying:
+            return dying
 
 
 async def rank_lost_in_load(launch: Launch) -> Failure:
@@ -84,7 +85,8 @@ async def rank_lost_in_load(launch: Launch) -> Failure:
     """
     while True:
         ranks = {process: rank for rank, process in launch.record.ranks.items()}
-        if lost := await _first_exit(launch.group, [*ranks], None if launch.ranks_known else 0.5):
+        lost, _ = await _first_end(launch.group.exited, ranks, None if launch.ranks_known else 0.5)
+        if lost:
             await asyncio.sleep(_REPORT_SECONDS_IN_LOAD)
             return failures.rank_gone(ranks[lost])
 
@@ -95,19 +97,18 @@ async def worker_lost_in_load(launch: Launch) -> Failure:
     ended: set[ProcessId] = set()
     while True:
         await _note_unpacked(launch, members := await group.members())
-        parts = [part for part in _parts_among(members) if part.id not in ended]
-        exits = [asyncio.ensure_future(group.exited(part.id)) for part in parts]
-        if (position := await first(*exits, timeout=_RESCAN_INTERVAL_IN_LOAD)) is None:
+        parts = {part.id: part for part in _parts_among(members) if part.id not in ended}
+        process, status = await _first_end(group.exited, parts, _RESCAN_INTERVAL_IN_LOAD)
+        if process is None:
             continue
-        lost, status = parts[position], exits[position].result()
+        lost = parts[process]
         ended.add(lost.id)
         if not status:
             continue
         if os.WIFSIGNALED(status):
             launch.note_dead_worker(lost, os.WTERMSIG(status))
         await asyncio.sleep(_NOTICE_SECONDS)
-        known = {part.id for part in parts}
-        successors = (part for part in await _engine_parts(group) if part.id not in known)
+        successors = (part for part in await _engine_parts(group) if part.id not in parts)
         if not any(part.alive and part.name == lost.name for part in successors):
             code = os.waitstatus_to_exitcode(status)
             return failures.worker_died_in_load(lost.name, lost.id.pid, code)
@@ -115,9 +116,9 @@ async def worker_lost_in_load(launch: Launch) -> Failure:
 
 async def _note_unpacked(launch: Launch, members: Sequence[Member]) -> None:
     """Notes the Python environments of Triton's stubs, which nothing shows once they are dead."""
-    if pids := [member.id.pid for member in members if member.name == stubs.NAME]:
+    if found := [member.id for member in members if member.name == stubs.NAME]:
         began = time.time() - (time.monotonic() - launch.record.started)
-        noting = launch.group.note_unpacked(pids, launch.assignment.tmp_dir, began)
+        noting = launch.group.note_unpacked(found, launch.assignment.tmp_dir, began)
         await first(noting, timeout=_NOTING_TIMEOUT)
 
 
@@ -165,11 +166,20 @@ async def watch_workers(launch: Launch, suspect: Callable[[], None]) -> None:
         pause = min(pause * 2, _RESCAN_INTERVAL)
 
 
-async def _first_exit(
-    group: Group, processes: Sequence[ProcessId], timeout: float | None
-) -> ProcessId | None:
-    position = await first(*map(group.exited, processes), timeout=timeout)
-    return None if position is None else processes[position]
+async def _first_end(
+    end: Callable[[ProcessId], Awaitable[int | None]],
+    processes: Iterable[ProcessId],
+    timeout: float | None,
+) -> tuple[ProcessId | None, int | None]:
+    """Returns the first process for which `end` returns, and its wait status if that is known.
+
+    At the timeout both are None, and the caller looks for the processes anew.
+    """
+    ends = {process: asyncio.ensure_future(end(process)) for process in processes}
+    if (position := await first(*ends.values(), timeout=timeout)) is None:
+        return None, None
+    process = list(ends)[position]
+    return process, ends[process].result()
 
 
 async def _stays_a_zombie(group: Group, stub: ProcessId) -> bool:

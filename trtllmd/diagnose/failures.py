@@ -143,7 +143,7 @@ def worker_died_in_load(name: str, pid: int, code: int) -> Failure:
 
 
 def engine_lost(name: str, pid: int, code: int | None) -> Failure:
-    """`code` is None if the server collected it first."""
+    """Describes a worker's end. `code` is None if the server collected its status first."""
     how = "ended" if code is None else _how_it_ended(code)
     return Failure(
         id=WORKER_DIED,

@@ -35,12 +35,19 @@ def take_out(rig, route, *others, reload):
 def test_silence_counts_from_the_last_reading_that_differed():
     silence, still = Silence(), Stream(1, "0x1", 1, ("5",))
     slow, moved = Stream(1, "0x2", 2, ("5",)), Stream(1, "0x2", 2, ("6",))
-    assert silence.overdue("a.1", [still, slow], 10, now=100) == []
-    assert silence.overdue("b.1", [], 10, now=101) == []
-    assert silence.overdue("a.1", [still, moved], 10, now=109) == []
-    assert silence.overdue("a.1", [still, moved], 10, now=110) == [still]
-    assert silence.overdue("a.1", [moved], 10, now=118) == []
-    assert silence.overdue("a.1", [moved], 10, now=119) == [moved]
+    assert silence.overdue("a.1", [still, slow], 3, now=100) == []
+    assert silence.overdue("b.1", [], 3, now=101) == []
+    assert silence.overdue("a.1", [still, moved], 3, now=102) == []
+    assert silence.overdue("a.1", [still, moved], 3, now=103) == [still]
+    assert silence.overdue("a.1", [moved], 3, now=104) == []
+    assert silence.overdue("a.1", [moved], 3, now=105) == [moved]
+
+
+def test_a_pause_of_the_machine_is_no_silence():
+    silence, still = Silence(), Stream(1, "0x1", 1, ("5",))
+    readings = [100, 101, *range(700, 710)]
+    overdue = [now for now in readings if silence.overdue("a.1", [still], 10, now)]
+    assert overdue == [707, 708, 709]
 
 
 @pytest.mark.slow

@@ -97,6 +97,18 @@ def test_busy_slots_take_turns_and_no_request_is_cut(sim):
     assert 13 <= sim.until(lambda: sim.proxy.routes["a"].servers) < 16
 
 
+def test_a_pause_is_not_counted_against_a_sleeper_that_must_give_back_its_gpu(sim):
+    begin(sim, {"owner": slot(gpus=1)} | on_demand("ab", stop_timeout="20s"), 2)
+    sim.act("stop", "owner")
+    for name in "ab":
+        served(sim, name)
+        sim.proxy.in_flight[f"{name}.1"] = 1
+    sim.begin_act("start", "owner")
+    sim.sleep(5)
+    sim.loop.pause(1000)
+    assert 13 < sim.until(lambda: {sim.state("a"), sim.state("b")} != {"ready"}) <= 15
+
+
 def test_a_slot_whose_rival_has_given_up_serves_on(sim):
     begin(sim, on_demand("ab"), 1)
     served(sim, "a")

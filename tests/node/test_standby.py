@@ -466,6 +466,19 @@ def test_a_server_that_cannot_stand_aside_is_replaced_like_any_other(sim, ready,
     assert [group.flags["v"] for group in sim.backend.servers()] == ["2"]
 
 
+def test_a_pause_does_not_cost_the_old_version_its_place_beside_the_new(sim, ready):
+    old = server(sim)
+    sim.proxy.in_flight["web.1"] = 1
+    changing = sim.begin_reload(guarded(2))
+    sim.sleep(5)
+    sim.loop.pause(1000)
+    sim.sleep(2)
+    sim.proxy.in_flight.clear()
+    sim.sleep(LOAD / 2)
+    assert old.running and old.is_suspended
+    assert sim.wait(changing).error is None
+
+
 def test_wait_and_start_do_not_take_a_change_in_place_for_a_slot_that_is_up(sim, ready):
     sim.begin_reload(guarded(2))
     sim.sleep(10)

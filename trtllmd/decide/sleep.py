@@ -175,7 +175,7 @@ class Schedule:
         waiter = self._waiters.get((copy.slot, copy.lane))
         if waiter and not self._world.slots[waiter][0].is_serving:
             closed = self._world.demands[copy.slot].closed_since or now
-            if decision.has_passed(closed + settings.stop_timeout, now):
+            if decision.has_run_out(closed + settings.stop_timeout, self._world):
                 return Sleep(copy.slot, reason)
         return None
 

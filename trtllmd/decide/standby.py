@@ -254,7 +254,7 @@ class _Standby:
     def _is_overdue(self, since: float) -> bool:
         """Says whether the serving copy still has requests, stop_timeout after `since`."""
         limit = since + max(self._active.current.settings.stop_timeout, _TIME_TO_COUNT)
-        return self._active.requests != 0 and self._decision.has_passed(limit, self._world.now)
+        return self._active.requests != 0 and self._decision.has_run_out(limit, self._world)
 
     def _fall_asleep(self, reason: str, *, begins_attempt: bool) -> Step | None:
         if not self._active.is_serving:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from trtllmd.allocation.turns import Wait
-from trtllmd.decide.world import Work
+from trtllmd.decide.world import Work, World
 from trtllmd.diagnose.failures import Failure
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.copy import Role
@@ -179,6 +179,13 @@ class Decision:
     waits: dict[str, Wait] = field(default_factory=dict)  # A request for each of these waits.
     no_standby: dict[str, str] = field(default_factory=dict)  # This says why each has no standby.
     due: float = math.inf  # At this time, `decide` must be asked again even if nothing has changed.
+    # Copies must finish their requests by these moments, which a pause of the daemon puts off.
+    deadlines: set[float] = field(default_factory=set)
+
+    def has_run_out(self, deadline: float, world: World) -> bool:
+        """Works like `has_passed`, but does not count a pause of the daemon or its machine."""
+        self.deadlines.add(deadline)
+        return self.has_passed(deadline, world.now) and deadline not in world.open_deadlines
 
     def has_passed(self, moment: float, now: float) -> bool:
         """Says whether that moment has come. If not, it makes the next decision due by then."""

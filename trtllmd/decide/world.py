@@ -97,6 +97,8 @@ class World:
     facts: Mapping[tuple[str, Work], Fact] = field(default_factory=dict)
     # A further copy of each of these slots has failed in a spare place, so no other is tried.
     no_spare: Collection[str] = ()
+    # These deadlines of the last decision have time left, if pauses are not counted.
+    open_deadlines: Collection[float] = ()
 
     def active(self, slot: str) -> CopyView | None:
         """Returns the slot's active copy, or None if the slot is not in the plan any more."""

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from trtllmd.front.endpoints import HTTP
 from trtllmd.front.master import Master
 
+# Readings are about a second apart. A longer gap may be a pause of the machine, in which no byte
+# could move, so it counts as one slice does in an AwakeTimer.
+_LONGEST_STEP = 2.0
 _HEAD = re.compile(r"^(0x[0-9a-f]+): \[[^]]*\] id=(\d+) ", re.MULTILINE)
 _SERVER = re.compile(r"^  backend=(\S+) .*\n  server=(\S+) ", re.MULTILINE)
 # Older releases print the bytes received as `total`, and those yet to be sent on as `o`.
@@ -38,21 +41,23 @@ class Stream:
 
 
 class Silence:
-    """Remembers since when each stream to a server has been as it is now."""
+    """Remembers for how long each stream to a server has been as it is now."""
 
     def __init__(self) -> None:
-        self._since: dict[str, dict[Stream, float]] = {}
+        self._readings: dict[str, tuple[float, dict[Stream, float]]] = {}
 
     def overdue(
         self, server: str, streams: Iterable[Stream], seconds: float, now: float
     ) -> list[Stream]:
-        """Takes a reading, and returns the streams that were the same at least `seconds` ago."""
-        before = self._since.get(server, {})
-        since = self._since[server] = {stream: before.get(stream, now) for stream in streams}
-        return [stream for stream in since if stream in before and now - since[stream] >= seconds]
+        """Takes a reading, and returns the streams that have been the same for `seconds`."""
+        then, before = self._readings.get(server, (now, {}))
+        step = min(now - then, _LONGEST_STEP)
+        silent = {stream: before[stream] + step if stream in before else 0 for stream in streams}
+        self._readings[server] = now, silent
+        return [stream for stream in silent if stream in before and silent[stream] >= seconds]
 
     def keep_only(self, servers: Collection[str]) -> None:
-        self._since = {name: since for name, since in self._since.items() if name in servers}
+        self._readings = {name: one for name, one in self._readings.items() if name in servers}
 
 
 async def read_streams(master: Master, pid: int, servers: Collection[str]) -> list[Stream]:

@@ -58,6 +58,7 @@ class Snapshots:
             attempts={name: self._slots[name].attempts for name in self._slots.with_standby},
             facts=facts,
             no_spare=no_spare,
+            open_deadlines=self._traffic.open_deadlines,
         )
 
     def _fits_aim(self, copy: Copy) -> bool:

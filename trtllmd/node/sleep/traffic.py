@@ -9,9 +9,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import Pulse
+from trtllmd.common.tasks import AwakeTimer, Pulse
 from trtllmd.common.text import plural
 from trtllmd.common.units import format_duration
 from trtllmd.decide.demand import Demand
@@ -51,6 +52,7 @@ class Traffic:
         self.wakes: dict[str, Wakes] = defaultdict(Wakes)
         self.decision = Decision()  # This is the last one that had no steps.
         self._waking: dict[str, tuple[float, str]] = {}  # Each wake has its start time and its way.
+        self.open_deadlines: dict[float, AwakeTimer] = {}
         self._decided_at = 0.0
         self._counts_decided_on: object = None
         self._has_news, self._news = False, Pulse()
@@ -118,6 +120,7 @@ class Traffic:
     def follow(self, decision: Decision) -> None:
         """Closes the slots that a final decision names, and tells each what it waits for."""
         now, waited = time.monotonic(), self.decision.waits
+        self._time_deadlines(decision.deadlines, now)
         self.decision, self._decided_at, self._counts_decided_on = decision, now, self._counts()
         for name, demand in self.demands.items():
             slot = self._slots[name]
@@ -130,6 +133,20 @@ class Traffic:
         self._fronts.close_to(decision.closed)
         if self.is_needed and self._job is None:
             self._job = self._tasks.spawn(self._count, repeatable=True)
+
+    def _time_deadlines(self, deadlines: set[float], now: float) -> None:
+        """Starts a timer for each deadline that the last decision lacked, and ends stale ones."""
+
+        def run_out(deadline: float) -> None:
+            del self.open_deadlines[deadline]
+            self._on_counts()
+
+        for deadline in self.open_deadlines.keys() - deadlines:
+            self.open_deadlines.pop(deadline).cancel()
+        for deadline in deadlines - self.decision.deadlines:
+            if deadline > now:
+                timer = AwakeTimer(deadline - now, partial(run_out, deadline))
+                self.open_deadlines[deadline] = timer
 
     def _follow_wake(self, slot: Slot, now: float) -> None:
         began, how = self._waking.pop(slot.name)

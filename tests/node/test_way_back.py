@@ -167,6 +167,26 @@ def test_the_request_that_wakes_a_bad_edit_is_served_by_the_last_good_version(si
     assert all(table["a"].holds for _, table in sim.proxy.tables)
 
 
+@pytest.mark.parametrize("rests_by", ["sleep", "stop"])
+def test_a_version_is_a_way_back_though_it_rested_before_its_change_ended(sim, rests_by):
+    begin(sim, on_demand("a", "--v=1", "--stop=5"), 2)
+    served(sim, "a")
+    old = sim.group("a")
+    reload = sim.begin_reload(on_demand("a", "--v=2"))
+    sim.until(lambda: sim.node.slots["a"].launch.group is not old)
+    if rests_by == "sleep":
+        by_hand(sim, "a", False)
+    else:
+        sim.act("stop", "a", wait=False)
+    sim.until(lambda: running(sim, "a") == ["1"])
+    assert sim.wait(reload).error is None
+    assert numbers(sim, "a")[0] == (2, "reload", ("command",))
+    sim.reload(on_demand("a", "--v=3", "--infer=500"))
+    sim.act("start", "a", wait=False)
+    served(sim, "a")
+    assert running(sim, "a") == ["2"]
+
+
 def test_a_way_back_whose_gpu_was_given_away_leads_to_another(sim):
     run(sim, web("--v=1"), virtual_gpus=3)
     sim.act("stop", "web")

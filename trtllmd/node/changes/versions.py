@@ -11,6 +11,7 @@ from trtllmd.node.errors import NotFound, Refused
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import is_same_version
 from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.state.paths import Paths
@@ -40,6 +41,8 @@ class Versions:
         self._secrets, self.salt = secrets, salt
         self._plan, self._slots, self._paths, self._store = plan, slots, paths, store
         self._kept = {name: file.versions for name, file in found.items()}
+        # These have the blueprint that each slot last proved, and whether it passed an inference.
+        self._proven: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
         self._noted: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
         for name, file in found.items():
             store.holds(paths.versions_of(name), file)
@@ -89,13 +92,18 @@ class Versions:
             self._store.discard(self._paths.versions_of(name))
 
     def note(self, slot: Slot, author: Author | None = None) -> None:
-        """Records the slot's version if it has proved itself and no change is under way."""
+        """Records the slot's version if it has proved itself and no change is under way.
+
+        A change waits for the old copy's end, by when the new one may be asleep or stopped.
+        """
         proof, name = slot.active.proof, slot.blueprint.set_name
         is_proven = proof.has_passed or (proof.rejects_probe and not self.of(name))
-        if not is_proven or slot.phase not in SERVING or slot.leaving or name in self._plan.goals:
+        if is_proven and slot.phase in SERVING:
+            self._proven[slot] = slot.current, bool(slot.launch and slot.launch.has_inferred)
+        seen = self._proven.get(slot)
+        if seen is None or slot.leaving or name in self._plan.goals:
             return
-        seen = slot.current, bool(slot.launch and slot.launch.has_inferred)
-        if author or self._noted.get(slot) != seen:
+        if (author or self._noted.get(slot) != seen) and is_same_version(seen[0], slot.current):
             self._noted[slot] = seen
             self._add(*seen, author or Author())
 

@@ -17,7 +17,7 @@ from trtllmd.slot.copy import Role
 
 SEEDS = int(os.environ.get("TRTLLMD_SIMULATED_SEEDS", 8))
 FAULTS, CHECK_EVERY = 60, 12
-ALWAYS_ON, SLEEPERS = ("one", "web", "solo", "plain"), ("nap", "doze")
+ALWAYS_ON, SLEEPERS = ("one", "web", "solo", "plain"), ("nap", "doze", "roam")
 NAMES = (*ALWAYS_ON, *SLEEPERS)
 REFUSALS = (Refused, NotFound, ConfigError)
 FLAWS = ("--exit=1", HANGS)
@@ -56,7 +56,8 @@ class Mischief:
             "web": one("web", replicas=self.replicas),
             "solo": one("solo", gpus=[1]),  # it is always replaced in place
             "plain": one("plain"),
-            **{name: one(name, gpus=[0], on_demand={"min_awake": 1}) for name in SLEEPERS},
+            **{name: one(name, gpus=[0], on_demand={"min_awake": 1}) for name in ("nap", "doze")},
+            "roam": one("roam", on_demand={"min_awake": 1, "idle": 3}),
             "bystander": slot(gpus=[2]),
         }
 
@@ -103,8 +104,8 @@ class Mischief:
     def abort(self, name):
         self.in_background(self.sim.begin_abort(name), [name])
 
-    def request(self, _):
-        self.sim.proxy.request(self.random.choice(SLEEPERS))
+    def request(self, name):
+        self.sim.proxy.request(name if name in SLEEPERS else self.random.choice(SLEEPERS))
 
     def build_standby(self, name):
         name = name if name in self.guarded else self.random.choice(self.guarded)
@@ -201,6 +202,10 @@ class Mischief:
         servers = (g for g in self.sim.backend.servers() if g.spec.resources.slot.startswith(name))
         return [int(one.flags["v"]) for one in servers if one.listening and not one.is_suspended]
 
+    def wake(self, name):
+        self.sim.proxy.request(name)
+        self.sim.until(lambda: self.sim.proxy.routes[name].servers)
+
     def await_standbys(self):
         """With no request, each comes by itself, however often its attempts have failed."""
         slots, patience, self.sim.patience = self.sim.node.slots, self.sim.patience, 4000
@@ -222,13 +227,14 @@ class Mischief:
             assert (one.name, one.wanted, others) == (one.name, not is_stopped, [])
             if one.blueprint.set_name in ALWAYS_ON and not is_stopped:
                 assert (one.name, one.phase.state) == (one.name, "ready")
+        for name in sorted(set(SLEEPERS) - self.stopped):
+            self.wake(name)
         self.flaws = {}
         assert sim.reload(self.slots()).error is None
         for name in sorted({name for held in sim.node.plan.held_out for name in held.digests}):
             assert sim.reload(only=name).error is None
         for name in sorted(set(SLEEPERS) - self.stopped):
-            sim.proxy.request(name)
-            sim.until(lambda name=name: sim.proxy.routes[name].servers)
+            self.wake(name)
             assert (name, self.serving(name)) == (name, [self.versions[name]])
         sim.until(lambda: set(sim.states().values()) <= {"ready", "sleeping", "stopped"})
         self.await_standbys()

@@ -5,6 +5,7 @@ import pytest
 from tests.support.scenes import (
     begin,
     behind,
+    by_hand,
     ever_behind,
     numbers,
     on_demand,
@@ -58,6 +59,34 @@ def test_a_renamed_on_demand_slot_wakes_before_the_old_one_goes(sim):
     assert sim.reload(on_demand("b", "--v=2", "--exit=1", front=9000)).error
     assert sim.reload(on_demand("b", "--v=2", front=9000)).error is None
     assert all(ever_behind(sim)) and behind(sim) == ["2"] and list(sim.states()) == ["b"]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.parametrize("sleep", ["stop", "checkpoint"])
+@pytest.mark.parametrize(("name", "replicas"), [("b", None), ("a", 2)])
+def test_a_sleeper_whose_name_and_version_change_at_once_goes_back(
+    sim, gpus, sleep, name, replicas
+):
+    def renamed(*flags):
+        return on_demand(name, *flags, sleep=sleep, front=9000, replicas=replicas)
+
+    begin(sim, on_demand("a", "--v=1", sleep=sleep), gpus)
+    served(sim, "a")
+    by_hand(sim, "a", False)
+    assert "did not come up" in sim.reload(renamed("--v=2", "--exit=1")).error
+    served(sim, "a")
+    assert (behind(sim), list(sim.states())) == (["1"], ["a"])
+    by_hand(sim, "a", False)
+    assert sim.reload(renamed("--v=3")).error is None
+    assert behind(sim)[0] == "3" and "a" not in sim.states()
+
+
+def test_a_sleeper_that_is_only_renamed_sleeps_on(sim):
+    begin(sim, on_demand("a", "--v=1"), 1)
+    served(sim, "a")
+    by_hand(sim, "a", False)
+    assert sim.reload(on_demand("b", "--v=1", front=9000)).error is None
+    assert (sim.states(), len(sim.backend.groups)) == ({"b": "sleeping"}, 1)
 
 
 def blue_and_green(port_of, *flags):

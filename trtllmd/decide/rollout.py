@@ -12,6 +12,7 @@ The rules:
 from collections.abc import Collection, Iterable
 
 from trtllmd.allocation.claims import Claim, ClaimFilter, Kind, promised
+from trtllmd.common.record import changed
 from trtllmd.decide import spare
 from trtllmd.decide.standby import can_lend_gpus
 from trtllmd.decide.steps import (
@@ -32,8 +33,9 @@ from trtllmd.decide.ties import addresses_of
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import is_same_version
 from trtllmd.slot.copy import Role
-from trtllmd.slot.machine import RUNNING, Phase
+from trtllmd.slot.machine import ASLEEP, RUNNING, Phase
 from trtllmd.state.records import Batch, Goal
 
 
@@ -272,11 +274,24 @@ class Rollout:
         goal = self._goal_of[slot]
         gained = addresses_of({slot: goal.target[slot]}) - addresses_of({slot: goal.good[slot]})
         return bool(gained) and any(
-            copy.is_serving and gained & addresses_of({name: giver.good[name]})
+            (copy.is_serving or self._is_upgrade_of_sleeper(slot, copy))
+            and gained & addresses_of({name: giver.good[name]})
             for name, giver in self._goal_of.items()
             if not gained & addresses_of({name: giver.target[name]})
             for copy in self._world.slots.get(name, ())[:1]
         )
+
+    def _is_upgrade_of_sleeper(self, slot: str, giver: CopyView) -> bool:
+        """Says whether the slot would put another version in the place of a sleeper that works.
+
+        That can't be left untested until later, as the way back is lost with the sleeper's name.
+        """
+        goal = self._goal_of[giver.slot]
+        old, new = goal.good[giver.slot], self._aim[slot]
+        if not (old and new and goal.has_served and giver.phase in ASLEEP):
+            return False
+        renamed = changed(new.settings, name=old.name, replica_set=old.settings.replica_set)
+        return not is_same_version(old, changed(new, settings=renamed))
 
     def _readiness(self, slot: str) -> tuple[bool, bool]:
         active = self._world.active(slot)

@@ -5,7 +5,9 @@ import os
 import shutil
 import socket
 
-from tests.support import server
+import pytest
+
+from tests.support import server, sleeping_server
 from tests.support.operator import next_failure
 
 ONE_TRY = {"restart": {"max_failures": 1}}
@@ -116,3 +118,22 @@ def test_the_doctor_does_not_take_a_running_daemons_servers_for_strangers(node):
         "ok"
     ] * 3
     assert node.slot("a")["pid"] == slot["pid"]
+
+
+@pytest.mark.parametrize("closed", ["", "model", "model/config.json", "model/model.safetensors"])
+def test_no_server_is_stopped_for_a_model_that_its_user_may_not_read(node, closed):
+    (folder := node.folder / "new").mkdir()
+    old = sleeping_server.slot(node.folder, gpus=[0])
+    new = old | {"model": sleeping_server.slot(folder)["model"]}
+    (folder / "model/training_args.bin").touch(0)  # No server loads this.
+    pid = node.run({"a": old}, unprivileged=True)["a"]["pid"]
+
+    (folder / closed).chmod(0)
+    refused = node.reload({"a": new})
+    added = node.reload({"a": old, "b": new | {"gpus": [1]}}, "--dry-run")
+    (folder / closed).chmod(0o755)
+    lack = f"the daemon's user may not read {folder / (closed or 'model')}"
+    assert refused.returncode == 2 and f"{lack}, so a would be stopped" in refused.stderr
+    assert added.returncode == 0 and f"warning: {lack}" in " ".join(added.stdout.split())
+    assert node.slot("a")["pid"] == pid
+    assert node.reload({"a": new}).returncode == 0 and node.slot("a")["pid"] != pid

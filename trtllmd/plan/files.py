@@ -53,12 +53,26 @@ def fingerprints(slot: SlotSettings, facts: ModelFacts) -> dict[str, str]:
 def weights_size(path: str) -> int | None:
     """Returns about how many bytes the server will load from this file or folder. Blocks."""
     with suppress(OSError):
-        names = os.listdir(path) if os.path.isdir(path) else []
-        chosen = files_to_load(Wanted(repo="", revision="", cache=""), names)
-        files = parts_of(path) or [f"{path}/{name}" for name in chosen if name.endswith(_WEIGHTS)]
-        size = sum(map(os.path.getsize, files))
+        size = sum(map(os.path.getsize, _weights_at(path)))
         return (size // 2 if is_halved_at_load(path) else size) or None
     return None
+
+
+def forbidden_part(path: str) -> str | None:
+    """Returns the model's folder, config or weights, if this user may not read them. Blocks."""
+    try:
+        for part in (path, f"{path}/config.json", *_weights_at(path)):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.close(os.open(part, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError as error:
+        return error.filename if isinstance(error, PermissionError) else None
+    return None
+
+
+def _weights_at(path: str) -> list[str]:
+    names = os.listdir(path) if os.path.isdir(path) else []
+    chosen = files_to_load(Wanted(repo="", revision="", cache=""), names)
+    return parts_of(path) or [f"{path}/{name}" for name in chosen if name.endswith(_WEIGHTS)]
 
 
 def without_keys(slot: SlotSettings, files: Mapping[str, str]) -> dict[str, str]:

@@ -14,6 +14,7 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import compare, is_same_version
+from trtllmd.plan.files import forbidden_part
 from trtllmd.plan.fronts import front_ports
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import RUNNING
@@ -78,7 +79,8 @@ class Safeguards:
             starts = slot.wanted if slot and old else new.settings.autostart
             if not starts or compare(old, new).kind not in ("added", "restarted"):
                 continue
-            if obstacle := await self._gate.future_obstacle(new):
+            awaited = await self._gate.future_obstacle(new)
+            if obstacle := awaited or await _forbidden_model(new):
                 losers = (
                     one
                     for one in running
@@ -89,7 +91,8 @@ class Safeguards:
                     message += "can't start. Mend that first, or stop the slot."
                     problems.append(Problem(message, slot=name))
                 else:
-                    message = f"{obstacle}. The slot will wait until that clears."
+                    outlook = "will wait until that clears" if awaited else "can't load it"
+                    message = f"{obstacle}. The slot {outlook}."
                     problems.append(Problem(message, slot=name, severity=Severity.WARNING))
         return problems + await self._front_obstacles(changes)
 
@@ -129,6 +132,15 @@ class Safeguards:
         is_ours = port in ours | self._fronts.ports or (gateway and gateway.port == port)
         cause = await self._gate.port_obstacle(address, 0 if is_ours else port)
         return cause and f"{cause}. Choose another."
+
+
+async def _forbidden_model(new: Blueprint) -> str | None:
+    """Says which part of its model the server may not read, as after a download by root."""
+    settings, path = new.settings, new.model_path
+    if settings.container or settings.wrapper or settings.rank_wrapper:
+        return None  # Its server may run as another user.
+    part = await in_thread(forbidden_part, path) if path and os.path.isabs(path) else None
+    return part and f"the daemon's user may not read {printable(part)}"
 
 
 def _is_running(slot: Slot) -> bool:

@@ -172,6 +172,12 @@ def test_a_web_page_may_use_it_only_if_it_asks_for_a_key(node, gateway):
     assert allowed("GET", "/v1/models") == (401, "*", None)
     gateway.key = "sk-alice-0123"
     assert allowed("GET", "/v1/models") == allowed("POST", CHAT, {"model": "a"}) == (200, "*", None)
+    gateway.logged(2)
+    lines = node.api("GET", "/v1/requests?lines=1000").lines
+    assert [one["outcome"] for one in lines if one["method"] == "OPTIONS"] == [
+        "refused",
+        "answered",
+    ]
 
 
 def test_limits_are_kept_and_a_client_that_leaves_ends_its_request(node, gateway):

@@ -149,7 +149,8 @@ def parse(line: str) -> Request | None:
     elif launch and ender != "-":
         outcome, status = "broken", status if head != "-1" else None
     else:
-        outcome = "answered" if launch or (status == 200 and grpc in ("-", "0")) else "refused"
+        is_success = status in (200, 204) and grpc in ("-", "0")
+        outcome = "answered" if launch or is_success else "refused"
     if route == gateway.ROUTE and launch:
         if outcome != "broken" or status:
             return None

@@ -137,3 +137,9 @@ def test_no_server_is_stopped_for_a_model_that_its_user_may_not_read(node, close
     assert added.returncode == 0 and f"warning: {lack}" in " ".join(added.stdout.split())
     assert node.slot("a")["pid"] == pid
     assert node.reload({"a": new}).returncode == 0 and node.slot("a")["pid"] != pid
+
+
+def test_a_problem_that_replicas_share_is_told_once(node):
+    node.run({"a": server.slot()})
+    refused = node.reload({"a": server.slot(replicas=12, gpu_memory="50GiB")})
+    assert refused.returncode == 2 and refused.stderr.count("does not fit") == 1

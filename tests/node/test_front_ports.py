@@ -52,6 +52,27 @@ def test_a_rename_to_a_bad_version_goes_back(sim, gpus):
     assert sim.shown("old")["launch"] == (1 if gpus > 1 else 2) and never_refuses(sim)
 
 
+def test_a_failed_rename_advises_a_rollout_of_the_name_that_is_on_disk(sim):
+    run(sim, web("--v=1", name="old"))
+    sim.reload(web("--v=2", "--exit=1", name="new"))
+    first, notes = sim.shown("old")["drift"], sim.reload().proposal.notes
+    advice = (first, sim.shown("old")["drift"], *notes)
+    assert len(notes) == 2 and all("`trtllmctl rollout new`" in one for one in advice)
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 8])
+def test_a_failed_rename_with_no_shared_front_tells_its_cause_once(sim, gpus):
+    run(sim, web("--v=1", name="old", replicas=2), virtual_gpus=gpus)
+    error = sim.reload(web("--v=2", "--exit=1", name="new", replicas=2, front=9001)).error
+    assert (error.count("did not come up"), error.count("The last good version")) == (1, 1)
+
+
+def test_a_sleeper_that_is_removed_is_reported_as_stopped(sim):
+    begin(sim, on_demand("ab"), 2)
+    results = sim.reload(on_demand("a")).results
+    assert [(one.name, one.state) for one in results] == [("b", "stopped")]
+
+
 def test_a_renamed_on_demand_slot_wakes_before_the_old_one_goes(sim):
     begin(sim, on_demand("a", "--v=1"), 2)
     served(sim, "a")

@@ -259,3 +259,16 @@ def test_an_emptied_keys_file_locks_no_one_out_unless_that_is_meant(sim):
         reload("")
     assert list(sim.node.config.node.gateway.key_names.values()) == ["alice"]
     assert reload("# no one") == []
+
+
+def test_a_reload_and_its_dry_run_name_the_keys_that_stop_working(sim):
+    def notes(*keys):
+        (sim.folder / "keys").write_text("\n".join(keys))
+        tried, done = (sim.wait(sim.node.reloader.reload(0, dry_run=dry)) for dry in (True, False))
+        assert tried.proposal.notes == done.proposal.notes
+        return done.proposal.notes
+
+    sim.start({})
+    sim.path.write_text(f'{sim.path.read_text()}\n[gateway]\nport = 9000\nkeys_file = "keys"')
+    assert notes("alice=sk-1", "bob=sk-2") == notes("alice=sk-1", "rob=sk-2", "eve=sk-3") == ()
+    assert notes("alice=sk-4", "eve=sk-3") == ("Keys that stop working: alice, rob.",)

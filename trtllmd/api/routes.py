@@ -83,7 +83,8 @@ class Routes:
             await first(self._settled(request), self._leaving.wait())
             return response
         except ConfigError as error:
-            problems = [self._node.secrets.redact(str(problem)) for problem in error.problems]
+            told = dict.fromkeys(map(str, error.problems))  # Replicas share their problems.
+            problems = list(map(self._node.secrets.redact, told))
             body = {"error": "the config was refused, and nothing changed.", "problems": problems}
             return web.json_response(body, status=400)
         except (BadRequest, NotFound, Refused) as error:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.records import HeldOut
@@ -44,6 +44,8 @@ def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> b
     return hold(held.digests, blueprints.values(), held.reason, node_id, held.is_rollback) == held
 
 
-def drift_of(held: HeldOut, set_name: str) -> str:
-    way_in = f"you edit it, or run `trtllmctl rollout {set_name}`"
+def drift_of(held: HeldOut, set_name: str, on_disk: Container[str] = ()) -> str:
+    """Returns the reason and the way in. After a rename, only a set `on_disk` can be rolled out."""
+    name = next((one for one in (set_name, *held.digests) if one in on_disk), set_name)
+    way_in = f"you edit it, or run `trtllmctl rollout {name}`"
     return f"{held.reason}; the config's version is held out until {way_in}"

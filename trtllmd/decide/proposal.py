@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Problem, Severity
 from trtllmd.config.load import Config
+from trtllmd.config.settings import GatewaySettings
 from trtllmd.decide import held_out
 from trtllmd.decide.world import CopyView, World
 from trtllmd.diagnose.signatures import Signatures
@@ -92,7 +93,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     drift = {}
     if draft.drift and draft.only:
         drift = dict.fromkeys(chosen, held_out.drift_of(holds[-1], draft.only))
-    node_keys = []
+    node_keys, notes = [], [*draft.notes]
     if draft.on_disk and draft.only:
         for name in {**draft.blueprints, **target}.keys() - ours.keys():
             if _differs(target.get(name), draft.blueprints.get(name)):
@@ -100,10 +101,14 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     elif draft.on_disk:
         old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
         node_keys = [key for key in new if new[key] != old[key]]
+        if revoked := _revoked_keys(world.node.gateway, draft.on_disk.config.node.gateway):
+            notes.append(f"Keys that stop working: {', '.join(revoked)}.")
+    on_disk = {one.set_name for one in draft.blueprints.values()}
     for name, one in {**wanted, **draft.blueprints}.items():
         if one.set_name in held and _differs(wanted.get(name), draft.blueprints.get(name)):
-            drift[name] = held_out.drift_of(held[one.set_name], one.set_name)
-    notes = (f"{n}: {held_out.drift_of(one, n)}." for n, one in held.items() if not draft.only)
+            drift[name] = held_out.drift_of(held[one.set_name], one.set_name, on_disk)
+    if not draft.only:
+        notes += (f"{n}: {held_out.drift_of(one, n, on_disk)}." for n, one in held.items())
     names = dict.fromkeys([*target, *wanted])
     return Proposal(
         changes=changes,
@@ -114,7 +119,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         drift=drift,
         node_keys=node_keys,
         held_out=holds,
-        notes=(*draft.notes, *notes),
+        notes=tuple(notes),
     )
 
 
@@ -151,6 +156,13 @@ def softened(problems: Iterable[Problem], wanted: Blueprints, plan: Blueprints) 
 def refuse_any(problems: Iterable[Problem]) -> None:
     if refusing := [problem for problem in problems if problem.refuses]:
         raise ConfigError(refusing)
+
+
+def _revoked_keys(old: GatewaySettings | None, new: GatewaySettings | None) -> list[str]:
+    """Returns the names of the gateway's keys that it would now turn away."""
+    if not (old and old.key_names and new and new.key_names is not None):
+        return []
+    return [name for digest, name in old.key_names.items() if digest not in new.key_names]
 
 
 def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:

@@ -79,10 +79,11 @@ class Goals:
         )
         if holds and on_disk:
             plan.hold_out([*plan.held_out, held])
+        in_file = [name for name in on_disk if any(plan.goals[name].target.values())]
         for name in names:
             goal = plan.goals[name]
             if goal.earlier_drift is None:
-                why = held_out.drift_of(held, name) if holds else held.reason
+                why = held_out.drift_of(held, name, in_file) if holds else held.reason
                 plan.add_drift(dict.fromkeys(goals.differing(goal.good, goal.target), why))
             else:
                 plan.clear_drift(goal.target)

@@ -76,9 +76,9 @@ class Outcomes:
         acted = [c.slot for c in proposal.changes if c.kind in ("added", "removed", "restarted")]
         shown = dict.fromkeys([*acted, *(slot for slot, one in found.items() if not one.ok)])
         results = [found[slot] for slot in shown if slot in found]
-        return ReloadReport(
-            proposal, results, " ".join(errors) or None, effects | proposal.untested
-        )
+        # Sets that went back for one cause may have ended apart, and one of them says the most.
+        told = [a for a in errors if not any(a != b and b.startswith(a) for b in errors)]
+        return ReloadReport(proposal, results, " ".join(told) or None, effects | proposal.untested)
 
     def note_effect(self, slot: str, effect: str) -> None:
         self._of(self._plan.set_of[slot]).note_effect(slot, effect)
@@ -102,20 +102,23 @@ class Outcomes:
         """Ends the outcomes of these tied sets together, with one closing sentence for all."""
         before = {launch for name in sets for launch in self._of(name).launches.values()}
         end = "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
-        end = f"The last good version {end}."
+        had_any = any(any(self._plan.goals[name].good.values()) for name in sets)
+        end = f" The last good version {end}." if had_any else ""
         if setback:
             left = "so any replica that works on the new one was left on it"
-            end = f"The old version fails too ({setback.reason}), {left}."
+            end = f" The old version fails too ({setback.reason}), {left}."
         for name in sets:
             outcome, goal = self._open.pop(name), self._plan.goals[name]
             for slot in filter(None, map(self._slots.get, goal.target)):
                 is_concerned = slot.wanted or slot.leaving or slot.name in goal.on_trial
                 if goal.stage == "forward" and is_concerned:
                     found = result(slot, slot.phase is not Phase.STUCK)
+                    if slot.leaving and not slot.launch:  # It may not have been told to stop yet.
+                        found = Result(slot.name, True, "stopped", "", None)
                     found = outcome.results.get(slot.name, found)
                     outcome.note_result(replace(found, warning=self._warning(slot.name, outcome)))
             cause = goal.error or (setback and f"the change of {name} was given up")
-            outcome.end(f"{cause}. {end}" if cause else None, is_back=bool(cause and not setback))
+            outcome.end(f"{cause}.{end}" if cause else None, is_back=bool(cause and not setback))
 
     def _of(self, name: str) -> Outcome:
         """Returns the set's open outcome, or makes one, as an earlier daemon may have begun it."""

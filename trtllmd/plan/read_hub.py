@@ -80,7 +80,7 @@ def hub_problems(
         severity, outlook = Severity.ABSENT, ""
     elif running and (pin or running.survey.facts.hub or _is_other_model(running, slot)):
         severity = Severity.ABSENT
-        outlook = "So the slot keeps its server. Try again, or stop the slot first."
+        outlook = "So the slot keeps its server. Check the name or path, and try again."
     elif pin or slot.revision:
         outlook = "The slot will wait for it."
     return [Problem(f"{error}. {outlook}".strip(), key="model", severity=severity)]

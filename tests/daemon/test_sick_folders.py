@@ -187,6 +187,19 @@ def test_a_removed_state_folder_gets_back_the_versions_that_an_earlier_daemon_st
     node.wait(lambda status: not status["daemon"]["warnings"], "the end of the warnings")
 
 
+def test_files_that_a_cleaner_removes_are_stored_again(node):
+    node.run({"a": server.slot()})
+    files = [node.runtime_dir / "launches" / name for name in ("a.launch.json", "in-force.json")]
+    files += [node.state_dir / name for name in ("node.json", "versions/a.json", "fallback.json")]
+    until(lambda: all(file.exists() for file in files), "its files")
+    for file in files:
+        file.unlink()
+    until(lambda: all(file.exists() for file in files), "them to be stored again")
+    pid = node.slot("a")["pid"]
+    assert node.ctl("upgrade").returncode == 0
+    assert (node.slot("a")["pid"], node.status()["daemon"]["warnings"]) == (pid, [])
+
+
 def test_a_removed_socket_comes_back(node):
     node.run({"a": server.slot()})
     node.socket.unlink()

@@ -139,9 +139,12 @@ class Daemon:
 
     def _on_folder_sound(self, key: str, was_taken_anew: bool) -> None:
         node = self._node
-        if was_taken_anew and key != "log_dir":
+        store = {"runtime_dir": node.running, "state_dir": node.durable}.get(key)
+        if store and was_taken_anew:
             node.events.add("daemon", f"{key} is in use again; all is being stored anew")
-            (node.running if key == "runtime_dir" else node.durable).write_all_again()
+            store.write_all_again()
+        elif store:
+            node.tasks.spawn(store.write_missing)
         if key == "runtime_dir":
             node.tasks.spawn(self._control.open)
 

@@ -58,6 +58,14 @@ class Store:
         self._pending = self._latest | self._pending
         self._begin()
 
+    async def write_missing(self) -> None:
+        """Queues the files again that were removed from a folder that is still there."""
+        paths = [] if self._writer else [*self._latest]
+        with suppress(OSError):
+            for path in await self.folder.check(lambda: [p for p in paths if not p.exists()]):
+                if write := self._latest.get(path):
+                    self.write(path, write)
+
     async def flush(self) -> bool:
         """Waits for the writes so far, and says whether all succeeded.
 

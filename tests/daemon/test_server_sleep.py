@@ -4,6 +4,7 @@ import gzip
 import http.client
 import os
 import re
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,6 +63,19 @@ def begin(node, **slots):
 
 def sleep(node, name="a"):
     assert node.ctl("sleep", name).stdout == f"{name}: sleeping\n"
+
+
+@pytest.mark.parametrize("runtime", ["vllm", "sglang"])
+def test_a_sleeper_whose_record_is_lost_gets_no_request_and_starts_cold(node, guest, runtime):
+    begin(node, a=(a := guest(runtime)))
+    sleeper, daemon = pid_behind(a), node.daemon_pid
+    sleep(node)
+    os.kill(daemon, signal.SIGSTOP)
+    shutil.rmtree(node.runtime_dir)
+    os.kill(daemon, signal.SIGKILL)
+    until(lambda: not alive(sleeper), "the sleeper to end")
+    assert pid_behind(a) != sleeper
+    assert node.slot("a")["last_failure"] is None
 
 
 @pytest.mark.parametrize(("runtime", "gpus"), [("vllm", [0]), ("sglang", [0, 1])])

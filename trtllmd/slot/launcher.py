@@ -133,6 +133,8 @@ class Launcher:
                 slots_own, lane = lanes[name]
                 blueprint = slots_own.in_lane(lane, self._config.node, self._node_id)
                 stop_reason = "its version is not known"
+            elif blueprint and (sleep := blueprint.settings.on_demand) and sleep.sleep != "stop":
+                stop_reason = "it is not known whether it sleeps"
             # A record that could not be replaced is that of an earlier launch.
             if found and blueprint and (record is None or _is_later(found[0], record.group)):
                 fate = "stopped" if stop_reason else "adopted as configured"

@@ -31,7 +31,7 @@ from tests.support.load import Load
 from tests.support.triton import check_grpc, check_http
 from tests.support.waiting import patience_of, until
 from trtllmd.config.settings import FrontSettings
-from trtllmd.demo.triton import INFER_PATH, MODEL, request_body
+from trtllmd.demo.triton import INFER_PATH, request_body
 from trtllmd.demo.weights import SIZE, product
 from trtllmd.front.config import MASTER
 from trtllmd.groups.local import LAUNCH_VARIABLE
@@ -73,19 +73,16 @@ class LoadedChaos(Chaos):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
 
         @contextlib.contextmanager
-        def unfinished_call(chance):
+        def unfinished_call(_):
+            """Only a stream is cancelled, as Triton 2.51 can crash if any other call is.
+
+            That is triton-inference-server/server#8034, and needs no supervisor.
+            """
             address = f"{HOST}:{self.grpc_port}"
-            x = grpc.InferInput("x", (1, SIZE), "FP32")
-            x.set_data_from_numpy(pytest.importorskip("numpy").ones((1, SIZE), "float32"))
             with grpc.InferenceServerClient(address, channel_args=options) as client:
-                if chance.random() < 0.5:
-                    client.start_stream(lambda result, error: None)
-                    yield
-                    client.stop_stream(cancel_requests=True)
-                else:
-                    call = client.async_infer(MODEL, [x], lambda result, error: None)
-                    call.cancel()
-                    yield
+                client.start_stream(lambda result, error: None)
+                yield
+                client.stop_stream(cancel_requests=True)
 
         requests = (post(INFER_PATH, request_body(range(SIZE)), size) for size in (0, 2_000_000))
         return [

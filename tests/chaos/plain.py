@@ -103,7 +103,9 @@ class Chaos:
         elif folder == node.state_dir:
             versions = [one for one in folder.glob("versions/*.json") if one.stem != "extra"]
             records = [folder / "node.json", *versions]
-        shutil.rmtree(folder, ignore_errors=True)
+        # It goes at once, or a record that is written meanwhile would pass for all the others.
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder.rename(node.folder / f"gone-{time.time()}"), ignore_errors=True)
         until(lambda: all(one.exists() for one in records), "the folder to be made again")
 
     def await_fronts(self):

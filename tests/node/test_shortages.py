@@ -15,6 +15,7 @@ from tests.support.scenes import begin, by_hand, on_demand, run, running, served
 from tests.support.simulation import slot
 from trtllmd.gpu import checkpoint
 from trtllmd.node import admission
+from trtllmd.node.changes import preparations
 from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
 from trtllmd.state import disk_folders
@@ -174,3 +175,29 @@ def test_the_daemon_stops_only_once_it_has_swept_a_launch_that_it_called_off(sim
     sim.loop.call_soon(lambda: sim.node.stop(force=False))
     sim.wait(sim.node.stopped())
     assert len(swept) == 1
+
+
+def test_a_shortage_before_a_replacement_turns_no_change_back(sim, monkeypatch):
+    def slots(*flags):
+        return {"a": llm("vllm", *flags, model=model, front=9000)}
+
+    (model := sim.folder / "model").mkdir()
+    (model / "config.json").write_text("{}")
+    run(sim, slots("--v=1"), virtual_gpus=1)
+    until, reads = sim.now + SECONDS, []
+
+    def is_short():
+        return bool(sim.node.plan.goals) and sim.now < until
+
+    async def preflight(*_):
+        return "the host can't be checked: Too many open files" if is_short() else None
+
+    def read_ahead(paths, _):
+        reads.append(paths)
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(preparations, "is_short", is_short)
+    sim.backend.preflight, sim.backend.read_ahead = preflight, read_ahead
+    sim.patience = 2 * SECONDS
+    assert sim.reload(slots("--v=2")).error is None
+    assert running(sim, "a") == ["2"] and sim.now >= until and reads

@@ -4,9 +4,11 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from trtllmd.common.record import changed
+from trtllmd.common.shortage import WHILE_SHORT, is_short
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first, in_thread, within
 from trtllmd.common.units import format_duration, format_size
@@ -43,7 +45,7 @@ class Preparations:
 
         async def job() -> None:
             try:
-                error = await (self._fetch if work is Work.FETCH else self._check)(aim)
+                error = await self._error_of(work, aim)
             except asyncio.TimeoutError:
                 limit = format_duration(CHECK_TIMEOUT)
                 error = f"its files or GPUs gave no answer in {limit}; is a mount hung?"
@@ -61,6 +63,15 @@ class Preparations:
                 task.cancel()
                 del self._jobs[key], self.facts[key]
 
+    async def _error_of(self, work: Work, aim: Blueprint) -> str | None:
+        """Does the work, and again if it fails in a shortage, for which no version is to blame."""
+        while True:
+            was_short = is_short()
+            error = await (self._fetch if work is Work.FETCH else self._check)(aim)
+            if not (error and (was_short or is_short())):
+                return error
+            await asyncio.sleep(WHILE_SHORT)
+
     async def _fetch(self, aim: Blueprint) -> str | None:
         if error := await self._pulls.pull(aim):
             return error
@@ -75,7 +86,8 @@ class Preparations:
 
         error = await within(obstacle(), CHECK_TIMEOUT)
         if error is None and aim.settings.front and not self._uses_host_memory(aim):
-            await self._read_ahead(aim)
+            with suppress(OSError):  # It only saves time.
+                await self._read_ahead(aim)
         return error
 
     def _uses_host_memory(self, aim: Blueprint) -> bool:

@@ -251,3 +251,14 @@ def test_a_daemon_may_die_at_any_step(sim, driver, sleep, phase):
     assert deaths and awake(sim) == "b"
     assert [sim.shown(name)["restarts"] for name in "ab"] == [0, 0]
     assert len(sim.backend.groups) == (2 if sleep == "checkpoint" else 4)
+
+
+@pytest.mark.parametrize("was_awake", [False, True])
+def test_a_wake_by_hand_begins_the_idle_time_anew(sim, was_awake):
+    begin(sim, on_demand("a"), 1)
+    sim.sleep(100)
+    if was_awake:
+        served(sim, "a")
+        sim.sleep(30)
+    assert by_hand(sim, "a", True).state == "ready"
+    assert 39 <= sim.until_state("a", "sleeping") < 43

@@ -61,6 +61,8 @@ class Demand:
     def note_state(self, lifecycle: Lifecycle, is_routed: bool, now: float) -> None:
         """Takes in the slot's state. `is_routed` says that its front may send it requests."""
         phase = lifecycle.phase
+        if self.wake_wished:  # It counts as work, or the slot would be idle as soon as it is up.
+            self.last_active = now
         self.wake_wished &= lifecycle.wanted and phase not in (*SERVING, Phase.FAILED)
         self.sleep_wished &= lifecycle.wanted and phase not in (*ASLEEP, Phase.FAILED)
         is_asked = (self.waiting or self.wake_wished) and not lifecycle.needs_operator

@@ -1,5 +1,6 @@
 """The gateway's parts that need no process."""
 
+import asyncio
 import json
 import shutil
 import tempfile
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from tests.support.virtual_time import VirtualLoop
 from trtllmd.front.gateway import LANES, process_socket, way_to
 from trtllmd.front.request_log import parse
+from trtllmd.gateway import spool
 from trtllmd.gateway.affinity import Affinity
 from trtllmd.gateway.errors import Refusal
 from trtllmd.gateway.fields import read_fields
@@ -184,3 +186,23 @@ def test_the_way_to_haproxys_folder_is_short_and_leads_to_its_successor(monkeypa
         shutil.rmtree(runtime_dir)
         folder.mkdir(parents=True)
         assert folder.samefile(way) and len(f"{way}/{process_socket(LANES - 1)}") <= 97
+
+
+def test_bodies_that_the_disk_refuses_take_only_so_much_memory(monkeypatch):
+    monkeypatch.setattr(spool, "_WITHOUT_DISK", 500_000)
+    shared, table = spool.Spool(), Table({}, {}, None, "/dev/null/cache", 2**30, 2**30)
+
+    def receive(body, count):
+        pieces = [bytes(100_000)] * count
+        content = SimpleNamespace(
+            read_nowait=lambda: pieces.pop() if pieces else b"", at_eof=lambda: True
+        )
+        asyncio.run(body.receive(content))
+
+    with shared.thread:
+        with closing(spool.Body(shared, table)) as one, closing(spool.Body(shared, table)) as two:
+            receive(one, 3)
+            with pytest.raises(Refusal, match="can't be stored: Not a directory"):
+                receive(two, 3)
+        with closing(spool.Body(shared, table)) as later:
+            receive(later, 5)

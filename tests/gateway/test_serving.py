@@ -10,7 +10,7 @@ import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ import pytest
 
 from tests.gateway import upstream
 from tests.gateway.conftest import CHAT
+from tests.support import mounts as mounting
 from tests.support import sleeping_server
 from tests.support.daemon import exchange
 from tests.support.load import Load
@@ -27,6 +28,8 @@ from trtllmd.gateway.table import TABLE
 from trtllmd.state.files import write_atomic
 
 DONE = b"data: [DONE]\n\n"
+
+mounts = mounting.mounts
 
 
 def digest(data):
@@ -205,6 +208,18 @@ def test_limits_are_kept_and_a_client_that_leaves_ends_its_request(node, gateway
         response.read()
     assert b"the server broke off" in cut.value.partial
     assert ("a", "broken") in [(line["slot"], line["outcome"]) for line in gateway.logged(10)]
+
+
+@pytest.mark.parametrize("how", ["full", "read_only", "filled_by_the_body"])
+def test_a_disk_that_takes_no_body_fails_no_request(node, gateway, mounts, how):
+    mounts.small(cache := node.folder / "cache")
+    node.write({"a": upstream.slot("org/a")}, node={"cache_dir": cache})
+    node.spawn(prefix=mounts.prefix)
+    gateway.wait()
+    body = b'{"x": "%s", "model": "%%s"}' % os.urandom(1_500_000).hex().encode()
+    with getattr(mounts, how, nullcontext)(cache):
+        reply = gateway.ask("POST", CHAT, body % b"a")
+    assert (reply.status, reply.json.get("digest")) == (200, digest(body % b"org/a"))
 
 
 def test_a_request_that_waits_counts_once_and_is_dropped_when_its_client_leaves(node, gateway):

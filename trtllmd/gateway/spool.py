@@ -1,12 +1,17 @@
-"""Keeps a request's body until a server has it: a small one in memory, a large one on disk."""
+"""Keeps a request's body until a server has it: a small one in memory, a large one on disk.
+
+If the disk is full or read-only, large bodies are kept in memory too, up to a limit.
+"""
 
 import asyncio
+import errno
 import io
 import mmap
 import os
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -19,6 +24,7 @@ from trtllmd.gateway.table import Table
 
 T = TypeVar("T")
 _IN_MEMORY = 64 * 1024  # A larger body goes to disk.
+_WITHOUT_DISK = 256 * 2**20  # Large bodies may take up this much while the disk takes none.
 _ALL_READS, _MIN_READ = 12 * 2**20, 8 * 1024
 _READ_TIMEOUT = 60.0  # A client that stalls must not keep its share of the disk.
 
@@ -72,6 +78,7 @@ class Body:
         self._spool, self._table = spool, table
         self._data = b""
         self._file: io.BufferedRandom | None = None
+        self._disk_errno = 0  # Its file has been in memory since the disk gave this error.
         self._size = self._spooled = self._expected = 0
 
     def expect(self, size: int) -> None:
@@ -129,6 +136,32 @@ class Body:
         return self._file.fileno()
 
     def _write(self) -> None:
+        if not self._disk_errno:
+            try:
+                return self._append()
+            except OSError as error:
+                self._disk_errno = error.errno or errno.EIO
+                self._check_memory()
+                self._move_to_memory()
+        self._check_memory()
+        return self._append()
+
+    def _check_memory(self) -> None:
+        if self._spool.size > _WITHOUT_DISK:
+            raise OSError(self._disk_errno, os.strerror(self._disk_errno))
+
+    def _move_to_memory(self) -> None:
+        on_disk = self._file
+        self._file = open(os.memfd_create("body"), "r+b")  # noqa: SIM115
+        if on_disk:
+            try:
+                # What follows these bytes is a part of the write that failed.
+                self._file.write(os.pread(on_disk.fileno(), self._size - len(self._data), 0))
+            finally:
+                with suppress(OSError):  # It tries that write again.
+                    on_disk.close()
+
+    def _append(self) -> None:
         if not self._file:
             os.makedirs(self._table.spool_dir, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=self._table.spool_dir)  # noqa: SIM115

@@ -206,3 +206,16 @@ def test_a_removed_socket_comes_back(node):
     node.wait_daemon()
     with socket.socket(socket.AF_UNIX) as client:
         assert client.connect_ex(str(node.socket)) == 0
+
+
+def test_a_rollback_that_a_reboot_would_undo_says_so(node, mounts):
+    node.write({"a": server.slot(env={"VERSION": "1"})})
+    node.spawn(prefix=mounts.prefix)
+    node.wait_ready()
+    assert node.reload({"a": server.slot(env={"VERSION": "2"})}).returncode == 0
+    assert "reboot" not in node.ctl("rollback", "a").stdout
+    assert node.ctl("rollout", "a").returncode == 0
+    with mounts.read_only(node.state_dir):
+        done = node.ctl("rollback", "a")
+    assert done.returncode == 0
+    assert "a reboot would undo this" in " ".join(done.stdout.split())

@@ -160,6 +160,10 @@ class PlanInForce:
         self.commit()
         return await self._store.flush()
 
+    async def unsaved(self) -> str | None:
+        """Returns a warning if a reboot would forget which versions are held out."""
+        return await self._node_file.flush()
+
     def commit(self) -> None:
         """Stores the plan and the goals. Launches and signals wait for that write."""
         # A slot that a change adds or removes keeps its stop and its origin until that is settled.

@@ -108,12 +108,12 @@ class Reloader:
         With no `number`, a change that has yet to prove itself is aborted instead.
         """
         read, author = partial(self._drafts.of_version, name, number), Author("rollback", uid)
-        work = partial(self._apply, read, author, wait=True)
         if number is None and (name in self._plan.goals or name in self._plan.set_of):
             return await self._abort(f"rollback {name}", name, author, dry_run)
-        return await (
-            self._dry_run(read) if dry_run else self._run(f"rollback {name}", author, work)
-        )
+        if dry_run:
+            return await self._dry_run(read)
+        work = partial(self._apply, read, author, wait=True)
+        return await self._note_unsaved(await self._run(f"rollback {name}", author, work))
 
     async def abort(self, name: str, uid: int | None, *, dry_run: bool = False) -> ReloadReport:
         return await self._abort(f"rollout {name} --abort", name, Author("rollout", uid), dry_run)
@@ -135,7 +135,16 @@ class Reloader:
             self._goals.go_back(world, sets, f"an operator ended the change of {name}", holds=True)
             return await self._watch(way_back(world, sets), None, sets)
 
-        return await (work() if dry_run else self._run(command, author, work))
+        if dry_run:
+            return await work()
+        return await self._note_unsaved(await self._run(command, author, work))
+
+    async def _note_unsaved(self, report: ReloadReport) -> ReloadReport:
+        """Warns if a reboot would bring back the version that an operator has just undone."""
+        if not (warning := await self._plan.unsaved()):
+            return report
+        notes = (*report.proposal.notes, f"{warning}.")
+        return replace(report, proposal=replace(report.proposal, notes=notes))
 
     async def _dry_run(self, read: Read) -> ReloadReport:
         draft = await read()

@@ -18,7 +18,7 @@ from trtllmd.node import admission
 from trtllmd.node.changes import preparations
 from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
-from trtllmd.state import disk_folders
+from trtllmd.state import disk_folders, files
 
 SECONDS = 90
 
@@ -83,6 +83,25 @@ def test_a_shortage_at_any_step_costs_no_sleeper(sim, request, monkeypatch, way)
             break
     assert 3 < spare < 99
     assert sim.shown("a")["warnings"] == []
+
+
+@pytest.mark.usefixtures("driver")
+def test_no_sleeper_wakes_while_a_shortage_keeps_that_from_the_next_daemon(sim, monkeypatch):
+    def save(*args, usual=files.save, **options):
+        if sim.now < until:
+            raise OSError(errno.EMFILE, "Too many open files")
+        usual(*args, **options)
+
+    begin(sim, on_demand("a", sleep="checkpoint"), 1)
+    served(sim, "a")
+    by_hand(sim, "a", False)
+    server, until = sim.group("a"), sim.now + SECONDS
+    monkeypatch.setattr(files, "save", save)
+    sim.proxy.request("a")
+    sim.sleep(10)
+    assert server.is_suspended
+    sim.until(lambda: sim.proxy.routes["a"].servers)
+    assert (sim.groups("a"), server.is_suspended) == ([server], False)
 
 
 def test_a_helper_that_could_not_be_started_is_no_failed_checkpoint():

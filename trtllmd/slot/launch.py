@@ -1,5 +1,6 @@
 """One launch: its group, and the only writer of the record by which another daemon adopts it."""
 
+import asyncio
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.record import changed
+from trtllmd.common.shortage import SHORTAGES, WHILE_SHORT
 from trtllmd.common.tasks import Pulse, first
 from trtllmd.diagnose.failures import Failure
 from trtllmd.groups.base import Group, Member, ProcessId
@@ -123,6 +125,13 @@ class Launch:
     async def stored(self) -> None:
         """Waits briefly for the record's write, so the next daemon can explain what follows."""
         await first(self._store.flush(), timeout=_STORE_TIMEOUT)
+
+    async def stored_despite_shortages(self) -> None:
+        """Does the same, and also waits out a shortage of the daemon's own."""
+        await self.stored()
+        while (trouble := self._store.trouble) and trouble.errno in SHORTAGES:
+            await asyncio.sleep(WHILE_SHORT)
+            await self.stored()
 
     @property
     def has_inferred(self) -> bool:

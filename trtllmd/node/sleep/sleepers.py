@@ -199,4 +199,4 @@ async def _pids(launch: Launch) -> list[int]:
 
 async def _store(launch: Launch, kept: Checkpoint) -> None:
     launch.note_checkpoint(kept)
-    await launch.stored()
+    await launch.stored_despite_shortages()

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +11,9 @@ import pytest
 from tests.support import server
 from tests.support.hub import CHECKPOINT
 from tests.support.programs import program
-from tests.support.waiting import alive, until
+from tests.support.waiting import PATIENCE, alive, until
+from trtllmd.hub.client import Order
+from trtllmd.hub.facts import Wanted
 
 
 @pytest.fixture
@@ -42,6 +46,34 @@ def test_the_old_server_serves_meanwhile_and_an_abort_ends_the_download(node, hu
         assert reload.result().returncode == 1
     until(lambda: not alive(helper), "the helper's end")
     assert (node.slot("a")["pid"], half_written(node)) == (old["pid"], [])
+
+
+MISSES_AN_INTERRUPT = """
+import contextlib, sys, threading
+from trtllmd.hub import helper
+
+def stall(order):
+    with contextlib.suppress(KeyboardInterrupt):
+        print(flush=True)
+        threading.Event().wait()
+    threading.Event().wait()
+
+helper._carry_out = stall
+sys.exit(helper.main())
+"""
+
+
+def test_a_helper_that_misses_an_interrupt_still_ends_by_itself():
+    order = Order(wanted=Wanted(repo="org/name", revision="main", cache="/nonexistent"))
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", MISSES_AN_INTERRUPT], **pipes) as helper:
+        try:
+            print(order.model_dump_json(), file=helper.stdin, flush=True)
+            assert helper.stdout.readline() == "\n"
+            helper.stdin.close()
+            assert helper.wait(PATIENCE) == 1
+        finally:
+            helper.kill()
 
 
 def test_a_sleeper_pulls_at_the_start_with_no_gpu_and_through_a_crash(node, hub, stalled):

@@ -25,7 +25,7 @@ from trtllmd.hub.client import HubError, Order, Report
 from trtllmd.hub.facts import Pin, Wanted
 
 _SPARE_ROOM = 1.05  # Other files share the disk, so a download may not fill it to the last byte.
-_REPORT_EVERY = 0.2
+_REPORT_EVERY, _INTERRUPT_EVERY = 0.2, 2.0
 _TOKEN = "put HF_TOKEN in the slot's env_file"
 
 
@@ -46,7 +46,9 @@ def main() -> int:
 def _end_with_parent() -> None:
     """Interrupts this process when stdin closes, so that a half-written file is removed."""
     os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGINT)
+    while True:  # Python misses a signal that comes in a finalizer, or just before a blocking read.
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(_INTERRUPT_EVERY)
 
 
 def _report(report: Report) -> None:

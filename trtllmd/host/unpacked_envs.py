@@ -2,7 +2,8 @@
 
 It does so for a model whose EXECUTION_ENV_PATH is a tarball, whatever TMPDIR says. The folder's
 name shows no slot, but the model's stub has it in LD_LIBRARY_PATH. A note in the launch's tmp_dir
-then keeps the name for any later daemon.
+then keeps the name for any later daemon. A Triton that unpacks nothing leaves an empty folder,
+which stays, as nothing shows whose it is.
 """
 
 import os

@@ -127,7 +127,7 @@ class Launch:
         await first(self._store.flush(), timeout=_STORE_TIMEOUT)
 
     async def stored_despite_shortages(self) -> None:
-        """Does the same, and also waits out a shortage of the daemon's own."""
+        """Waits briefly for the record's write, and for as long as a shortage prevents it."""
         await self.stored()
         while (trouble := self._store.trouble) and trouble.errno in SHORTAGES:
             await asyncio.sleep(WHILE_SHORT)

@@ -166,6 +166,14 @@ def test_a_rank_that_dies_in_its_load_is_noticed_though_its_child_holds_mpirun_u
     assert (failure["id"], failure["rank"], failure["phase"]) == ("rank-gone", 0, "load")
 
 
+@pytest.mark.parametrize("mpi", [5], indirect=True)
+def test_a_dead_rank_is_the_cause_of_the_probes_that_fail_while_mpirun_is_held_up(node, mpi):
+    node.run({"a": server.slot("--child=clean-env", ranks=2, health={"failures": 2})})
+    os.kill(node.wait_slot("a", lambda slot: len(slot["rank_pids"]) == 2)["rank_pids"][0], 9)
+    failure = next_failure(node, "a")
+    assert (failure["id"], failure["rank"], failure["phase"]) == ("rank-gone", 0, "serving")
+
+
 # A child and a grandchild named like the stub. Each exits on request and is never collected.
 STUBS = """
 import os, sys, time

@@ -319,7 +319,8 @@ class HealthChecker:
         await asyncio.Future()
 
     def _count(self, probe: Probe, attempt: Attempt) -> None:
-        if failure := probe.count(attempt):
+        # Probes fail for a rank or stub that is gone. Its watch ends the launch, with that cause.
+        if (failure := probe.count(attempt)) and not self.processes.loss:
             self._fail(failure)
 
     async def _log_end(self) -> Position:

@@ -27,18 +27,18 @@ class ProcessWatch:
         self._launch, self._client, self._complaints = launch, client, complaints
         self._is_down, self._fail, self._announce = is_down, fail, announce
         # A rank is gone, and mpirun has a moment to say why.
-        self._loss: Failure | None = None
+        self.loss: Failure | None = None
         self._is_part_dying = False
 
     @property
     def has_lost_a_part(self) -> bool:
         """Returns whether a process is gone or going, without which no request could succeed."""
         is_engine_lost = "engine" in self._complaints.by_source
-        return self._is_part_dying or self._loss is not None or is_engine_lost
+        return self._is_part_dying or self.loss is not None or is_engine_lost
 
     async def watch_ranks(self) -> None:
         """Fails the launch when it loses a rank or a Python stub."""
-        failure = self._loss = self._loss or await processes.first_loss(self._launch)
+        failure = self.loss = self.loss or await processes.first_loss(self._launch)
         self._complaints.replace_all("ranks", failure.cause)
         if failure.id == RANK_GONE or not self._launch.record.blueprint.settings.standby:
             await asyncio.sleep(processes.REPORT_SECONDS)

@@ -113,6 +113,67 @@ def test_a_boot_goes_back_from_a_version_that_has_never_served(sim, edit, settin
         assert "held out" in sim.shown(one.name)["drift"]
 
 
+def reload_to_the_end(sim, slots):
+    assert sim.reload(slots).error
+
+
+def serve_as_old(sim, settings, gpus):
+    sim.start(web("--v=1", name="old", **settings), virtual_gpus=gpus)
+    sim.sleep(100)
+    if "on_demand" in settings:
+        served(sim, "old")
+        sim.sleep(10)
+
+
+RENAMES = [({}, 1), ({}, 8), ({"front": None}, 1), ({"replicas": 2}, 2), ({"on_demand": True}, 1)]
+
+
+@pytest.mark.parametrize("edit", [Simulation.write, reload_for_a_second, reload_to_the_end])
+@pytest.mark.parametrize(("settings", "gpus"), RENAMES)
+def test_a_boot_goes_back_from_a_rename_to_a_broken_version(sim, edit, settings, gpus):
+    serve_as_old(sim, settings, gpus)
+    names = list(sim.states())
+    edit(sim, web("--v=2", "--exit=1", name="new", **settings))
+    for _ in range(2):
+        tries = len(sim.backend.groups)
+        sim.reboot()
+        sim.sleep(200)
+        assert list(sim.states()) == names and set(sim.states().values()) <= {"ready", "sleeping"}
+        assert "`trtllmctl rollout new`" in sim.shown(names[0])["drift"]
+    assert "2" not in {group.flags["v"] for group in sim.backend.groups[tries:]}
+    assert sim.reload(web("--v=3", name="new", **settings)).error is None
+    assert {name[:3] for name in sim.states()} == {"new"}
+
+
+@pytest.mark.parametrize(("settings", "gpus"), RENAMES)
+def test_a_boot_keeps_a_rename_that_works_and_never_starts_the_old_name(sim, settings, gpus):
+    serve_as_old(sim, settings, gpus)
+    sim.write(web("--v=2", name="new", **settings))
+    tries = len(sim.backend.groups)
+    sim.reboot()
+    sim.sleep(200)
+    assert {group.flags["v"] for group in sim.backend.groups[tries:]} == {"2"}
+    assert ({name[:3] for name in sim.states()}, sim.node.plan.goals) == ({"new"}, {})
+    assert len(numbers(sim, "new")) == (1 if "front" in settings else 2)
+
+
+@pytest.mark.parametrize("settings", [{"autostart": False}, {"on_demand": True, "front": 9001}])
+def test_a_boot_starts_no_replacement_that_is_not_to_run_yet(sim, settings):
+    run(sim, web("--v=1", name="old"), virtual_gpus=1)
+    sim.write(web("--v=2", name="new", **settings))
+    sim.reboot()
+    sim.sleep(200)
+    assert (list(sim.states()), sim.groups("new"), sim.node.plan.goals) == (["new"], [], {})
+
+
+def test_a_boot_brings_back_no_removed_slot_for_a_broken_one_that_took_nothing_of_it(sim):
+    run(sim, web("--v=1", name="old", gpus=[0]))
+    sim.write(web("--v=2", "--exit=1", name="new", gpus=[1], front=9001, ports={"http": 8500}))
+    sim.reboot()
+    sim.sleep(200)
+    assert list(sim.states()) == ["new"]
+
+
 def test_a_boot_keeps_a_new_version_that_works(sim):
     run(sim, web("--v=1"))
     sim.write(web("--v=2"))

@@ -2,84 +2,160 @@
 
 import os
 from contextlib import suppress
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 
 from trtllmd.common.errors import ConfigError, Severity
 from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.record import changed
 from trtllmd.config.secret_values import KnownSecrets
+from trtllmd.daemon import fallback
 from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import refuse_any
+from trtllmd.decide.ties import addresses_of
 from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.build import replan
+from trtllmd.plan.build import build_plan, replan
 from trtllmd.state import versions
-from trtllmd.state.records import Batch, Goal, HeldOut, InForce
+from trtllmd.state.records import Goal, HeldOut, InForce, Version
 from trtllmd.state.recovered import Recovered
 
-
-def without_held_out(in_force: InForce, found: Recovered) -> tuple[InForce, list[str]]:
-    """Returns the plan with the last good versions in their place, and why any can't be had."""
-    notes, node_id = [], found.state.context(in_force.node, in_force.inventory).node_id
-    for held in found.state.held_out:
-        if held_out.is_in(held, in_force.blueprints, node_id):
-            names = ", ".join(held.digests)
-            try:
-                in_force = Call(names, partial(_with_last_good, in_force, held, found)).result()
-            except (ConfigError, Refused, Hung) as error:
-                notes.append(f"{names} starts as the config says, though {held.reason}: {error}")
-    return in_force, notes
+Blueprints = dict[str, Blueprint]
+_NOT_TO_BE_HAD = (ConfigError, Refused, Hung)
 
 
-def with_ways_back(in_force: InForce, found: Recovered) -> InForce:
-    """Marks each version that has never served as untested, so that it goes back if it fails."""
-    untested, secrets = {}, _secrets_of(in_force)
-    for name, file in found.durable.versions.items():
-        if not (members := [one for one in in_force.blueprints.values() if one.set_name == name]):
-            continue
-        on_disk = versions.version_of(members[0], secrets, found.state.salt)
-        if not file.versions or any(versions.is_same(one, on_disk) for one in file.versions):
-            continue
-        restore = partial(restored, file.versions[0], members, in_force.node, secrets)
-        with suppress(ConfigError, Refused, Hung):
-            earlier, problems = Call(name, partial(restore, found.state.salt)).result()
-            refuse_any(problems)
-            placed = _placed(in_force.blueprints | earlier, in_force, found)
-            target: Batch = {one.name: one for one in members}
-            good: Batch = {slot: placed[slot] for slot in target}
-            if goal := goals.untested(Goal(target=target, good=good, has_served=True, how="start")):
-                untested[name] = goal
-    return changed(in_force, goals=untested)
+class LastGood:
+    def __init__(self, config_path: str, from_file: InForce, found: Recovered) -> None:
+        self._config_path, self._from_file, self._state = config_path, from_file, found.state
+        self._node = from_file.node
+        self._context = found.state.context(self._node, from_file.inventory)
+        stored = found.durable.versions
+        self._versions = {name: file.versions for name, file in stored.items() if file.versions}
+        secrets = KnownSecrets(os.environ)
+        secrets.learn(one.settings for one in from_file.blueprints.values())
+        self._secrets = secrets.certain
+
+    def plan(self) -> tuple[InForce, list[str]]:
+        """Returns the plan to start with, and why any last good version is not in it."""
+        plan, notes = self._from_file, []
+        for held in self._state.held_out:
+            if held_out.is_in(held, plan.blueprints, self._context.node_id):
+                names = ", ".join(held.digests)
+                try:
+                    plan = Call(names, partial(self._without, held, plan)).result()
+                except _NOT_TO_BE_HAD as why:
+                    notes.append(f"{names} starts as the config says, though {held.reason}: {why}")
+        ways_back = self._untested(plan.blueprints)
+        on_disk, served = {*_sets_of(plan.blueprints)}, {*self._versions}
+        if on_disk - served and served - on_disk:
+            with suppress(*_NOT_TO_BE_HAD):
+                finding = Call(self._config_path, partial(self._replacements, plan.blueprints))
+                ways_back |= finding.result()
+        return changed(plan, goals=ways_back), notes
+
+    def _without(self, held: HeldOut, plan: InForce) -> InForce:
+        """Returns the plan with the held-out sets as they were before that change."""
+        blueprints, drift, on_disk = plan.blueprints, dict(plan.drift), _sets_of(plan.blueprints)
+        for name in held.digests:
+            members, kept = on_disk.get(name, {}), self._versions.get(name, ())
+            earlier: Blueprints = {}
+            if members and kept:
+                # A change that only renewed a secret is not undone by an older version.
+                kept = kept if held.is_rollback else kept[:1]
+                if good := next((one for one in kept if not self._is_same(one, members)), None):
+                    earlier = self._restored(good, members)
+            else:  # The change has added or removed the set.
+                blueprints = {slot: one for slot, one in blueprints.items() if slot not in members}
+                earlier = self._as_last_run.get(name, {})
+                if earlier and kept:
+                    earlier = self._restored(kept[0], earlier)
+            blueprints = blueprints | earlier
+            drift |= dict.fromkeys(earlier, held_out.drift_of(held, name, on_disk))
+        return changed(plan, blueprints=self._placed(blueprints), drift=drift)
+
+    def _untested(self, blueprints: Blueprints) -> dict[str, Goal]:
+        """Returns a goal for each version that has never served, so it goes back if it fails."""
+        untested = {}
+        for name, members in _sets_of(blueprints).items():
+            kept = self._versions.get(name)
+            if not kept or any(self._is_same(one, members) for one in kept):
+                continue
+            with suppress(*_NOT_TO_BE_HAD):
+                earlier = Call(name, partial(self._restored, kept[0], members)).result()
+                placed = self._placed(blueprints | earlier)
+                good = {slot: placed[slot] for slot in members}
+                tried = Goal(target={**members}, good={**good}, has_served=True, how="start")
+                if goal := goals.untested(tried):
+                    untested[name] = goal
+        return untested
+
+    def _replacements(self, blueprints: Blueprints) -> dict[str, Goal]:
+        """Returns the goals of a file that has both lost and gained sets, as after a rename.
+
+        They are those that a reload would have by the time that it starts the new sets.
+        """
+        on_disk, ran = _sets_of(blueprints), self._as_last_run
+        added = {name: members for name, members in on_disk.items() if name not in ran}
+        removed = {
+            name: self._restored(self._versions[name][0], members)
+            for name, members in ran.items()
+            if name in self._versions and members.keys().isdisjoint(blueprints)
+        }
+        if not (added and removed):
+            return {}
+        staying = {slot: one for slot, one in blueprints.items() if one.set_name not in added}
+        gone = {slot: one for members in removed.values() for slot, one in members.items()}
+        placed = self._placed(staying | gone, keeping=staying)
+
+        def must_prove_itself(new: Blueprint) -> bool:
+            is_heir = addresses_of({new.name: new}) & addresses_of({**gone})
+            is_wanted = new.settings.autostart and new.name not in self._state.stopped
+            return is_wanted and bool(is_heir or not new.settings.on_demand)
+
+        replacements = {}
+        for name, members in removed.items():
+            good = {slot: placed[slot] for slot in members}
+            target = dict.fromkeys(members)
+            replacements[name] = Goal(target=target, good={**good}, has_served=True, how="start")
+        for name, members in added.items():
+            on_trial = tuple(slot for slot, one in members.items() if must_prove_itself(one))
+            goal = Goal(target={**members}, good=dict.fromkeys(members), has_served=False)
+            replacements[name] = changed(goal, on_trial=on_trial, how="start")
+        return replacements
+
+    @cached_property
+    def _as_last_run(self) -> dict[str, Blueprints]:
+        """Returns the sets that ran last, whether or not the file still has them."""
+        if (stored := fallback.find(self._config_path, self._node.state_dir)) is None:
+            raise Refused("the settings that ran before are not at hand")
+        config, _ = fallback.restore(stored, self._state)
+        return _sets_of(build_plan(config, self._context, files=False).blueprints)
+
+    def _is_same(self, version: Version, members: Blueprints) -> bool:
+        first = next(iter(members.values()))
+        return versions.is_same(
+            version, versions.version_of(first, self._secrets, self._state.salt)
+        )
+
+    def _restored(self, version: Version, members: Blueprints) -> Blueprints:
+        earlier, problems = restored(
+            version, [*members.values()], self._node, self._secrets, self._state.salt
+        )
+        refuse_any(problems)
+        return earlier
+
+    def _placed(self, blueprints: Blueprints, keeping: Blueprints | None = None) -> Blueprints:
+        """Allocates for these blueprints. The slots in `keeping` stay where they are."""
+        places = {slot: one.assignment for slot, one in (keeping or {}).items()}
+        context = replace(self._context, previous={**self._context.previous, **places})
+        plan = replan(blueprints, self._node, context)
+        refuse_any(problem for problem in plan.problems if problem.severity is Severity.ERROR)
+        return plan.blueprints
 
 
-def _with_last_good(in_force: InForce, held: HeldOut, found: Recovered) -> InForce:
-    blueprints, drift, salt = dict(in_force.blueprints), dict(in_force.drift), found.state.salt
-    secrets = _secrets_of(in_force)
-    for name in held.digests:
-        members = [one for one in blueprints.values() if one.set_name == name]
-        if not (members and name in found.durable.versions):
-            raise Refused(f"that change added or removed {name}")
-        on_disk = versions.version_of(members[0], secrets, salt)
-        # A change that only renewed a secret is not undone by an older version.
-        kept = found.durable.versions[name].versions[: None if held.is_rollback else 1]
-        if good := next((one for one in kept if not versions.is_same(one, on_disk)), None):
-            earlier, problems = restored(good, members, in_force.node, secrets, salt)
-            refuse_any(problems)
-            blueprints |= earlier
-            drift |= dict.fromkeys(earlier, held_out.drift_of(held, name))
-    return changed(in_force, blueprints=_placed(blueprints, in_force, found), drift=drift)
-
-
-def _placed(
-    blueprints: dict[str, Blueprint], in_force: InForce, found: Recovered
-) -> dict[str, Blueprint]:
-    plan = replan(blueprints, in_force.node, found.state.context(in_force.node, in_force.inventory))
-    refuse_any(problem for problem in plan.problems if problem.severity is Severity.ERROR)
-    return plan.blueprints
-
-
-def _secrets_of(in_force: InForce) -> set[str]:
-    secrets = KnownSecrets(os.environ)
-    secrets.learn(one.settings for one in in_force.blueprints.values())
-    return secrets.certain
+def _sets_of(blueprints: Blueprints) -> dict[str, Blueprints]:
+    sets: dict[str, Blueprints] = {}
+    for slot, blueprint in blueprints.items():
+        sets.setdefault(blueprint.set_name, {})[slot] = blueprint
+    return sets

@@ -15,7 +15,7 @@ from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import redactor_for
 from trtllmd.daemon import fallback
 from trtllmd.daemon.folders import Folders
-from trtllmd.daemon.last_good import with_ways_back, without_held_out
+from trtllmd.daemon.last_good import LastGood
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.monitor_client import read_inventory
@@ -180,9 +180,9 @@ def _from_disk(
         warning=f"{_REFUSED}: {refusal[0]}" if refusal else "",
         was_refused=bool(refusal),
     )
-    in_force, notes = without_held_out(in_force, found)
+    in_force, notes = LastGood(config.path, in_force, found).plan()
     return Start(
-        with_ways_back(in_force, found),
+        in_force,
         found,
         config,
         notes=[*dict.fromkeys(map(str, plan.problems)), *notes],

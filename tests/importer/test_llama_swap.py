@@ -55,6 +55,7 @@ def test_a_variable_of_the_environment_is_a_blank(read):
     ("text", "says"),
     [
         (f"{ONE}\n  b:\n    cmd: whisper-server", "in:4: note: this model made no slot"),
+        (f"{ONE}\n  b:\n    cmd: tritonserver --model-repository /m", "can't offer Triton"),
         (f"{ONE} ${{m}}\nmacros: {{m: 'x ${{m}}'}}", "a macro refers to itself"),
         (f"{ONE} ${{m}}\nmacros: {{m: '{'${m}' * 99}'}}", "too many commands"),
         (f"{ONE} 'x", "in:2: note: a quote is never closed"),

@@ -6,7 +6,7 @@ from typing import Any
 from trtllmd.common.redact import Redactor
 from trtllmd.config.blanks import blank, blanks_in
 from trtllmd.importer import marks
-from trtllmd.importer.found import Keys, Launch
+from trtllmd.importer.found import Keys, Launch, NoSlot
 from trtllmd.importer.servers.launcher import read_launcher
 from trtllmd.importer.servers.openai import read_openai
 from trtllmd.importer.servers.request import Note
@@ -47,6 +47,8 @@ def slot_keys(launch: Launch, redact: Redactor, note: Note) -> Keys:
 def _written(launch: Launch, note: Note) -> Keys:
     """Returns the slot's keys as the file spells them, with marks and secrets still in."""
     site = launch.site
+    if "gateway" in site.keys and launch.server in _READERS:
+        raise NoSlot("the gateway can't offer Triton. Write a triton slot with a front for it.")
     request = _READERS.get(launch.server, read_openai)(launch, note)
     keys = site.keys | env_keys(site, note)
     if "gateway" not in keys:  # Behind that, no client needs the server's own port.

@@ -113,6 +113,17 @@ def test_what_cannot_be_had_refuses_the_change_and_says_what_to_do(sim, hub, slo
     assert (sim.reload(with_token).error, loaded(sim)) == (None, gated)
 
 
+def test_a_token_in_the_servers_own_file_opens_a_gated_model_and_is_not_stored(
+    sim, hub, slot, first
+):
+    gated, hub.tokens["org/gated"] = hub.push("org/gated", CHECKPOINT), "hf_0123456789"
+    (sim.folder / "vllm.yaml").write_text("hf-token: hf_0123456789\n")
+    report = sim.reload(slot(model="org/gated", args=["--config", "vllm.yaml"]))
+    assert (report.error, loaded(sim)) == (None, gated)
+    sim.wait(sim.node.flush())
+    assert not any("hf_0123456789" in file.read_text() for file in sim.folder.rglob("*.json"))
+
+
 def test_a_cleared_cache_is_filled_again_with_the_same_commit(sim, hub, first):
     second(hub)
     shutil.rmtree(sim.folder / "hf")

@@ -44,6 +44,11 @@ def test_the_helper_gets_the_slots_token_and_mirror_but_not_its_libraries(bench)
     assert given.keys().isdisjoint({"PYTHONPATH", "LD_PRELOAD"})
 
 
+def test_the_slots_own_token_overrules_the_engines_as_it_does_in_the_container(bench):
+    engine = boxed(args=["-e", "HF_TOKEN=hf_of_the_engine"])
+    assert source(bench, env={"HF_TOKEN": "hf_own"}, **engine).env["HF_TOKEN"] == "hf_own"
+
+
 @pytest.mark.parametrize(
     "settings",
     [{"wrapper": ["server"]}, {"model": "/m"}, {"env": {"VLLM_USE_MODELSCOPE": "True"}}],

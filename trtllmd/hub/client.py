@@ -2,7 +2,7 @@
 
 import subprocess
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from trtllmd.common.python import python_argv
@@ -14,6 +14,7 @@ from trtllmd.hub.facts import Pin, Wanted
 _ASK_TIMEOUT = 15.0
 _KILL_AFTER = 5.0
 _YES = ("1", "ON", "YES", "TRUE")
+ReadEnv = Callable[[], Mapping[str, str]]
 
 
 class HubError(Exception):
@@ -52,8 +53,8 @@ def _is_offline(env: Mapping[str, str]) -> bool:
 class HubCall:
     """One run of the helper."""
 
-    def __init__(self, order: Order, env: Mapping[str, str]) -> None:
-        self._order, self._env = order, env
+    def __init__(self, order: Order, read_env: ReadEnv) -> None:
+        self._order, self._read_env = order, read_env
         self.name = order.wanted.repo
         self.pin: Pin | None = None  # It may be known although the call then fails.
         self._last = Report()
@@ -68,7 +69,7 @@ class HubCall:
 
     def run(self) -> None:
         """Runs the helper to its end, and follows its reports. Raises HubError."""
-        if _is_offline(self._env):
+        if _is_offline(env := self._read_env()):
             cache = self._order.wanted.cache
             raise Offline(f"offline mode is on, so {self.name} can't be pulled into {cache}")
         try:
@@ -77,7 +78,7 @@ class HubCall:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=self._env,
+                env=env,
                 cwd="/",
                 encoding="utf-8",
                 start_new_session=True,
@@ -109,9 +110,9 @@ class HubCall:
             killer.start()
 
 
-def ask(wanted: Wanted, env: Mapping[str, str]) -> tuple[Pin | None, HubError | None]:
+def ask(wanted: Wanted, read_env: ReadEnv) -> tuple[Pin | None, HubError | None]:
     """Returns the commit that the revision stands for now, and what is in the way of its use."""
-    call, is_late = HubCall(Order(wanted=wanted), env), threading.Event()
+    call, is_late = HubCall(Order(wanted=wanted), read_env), threading.Event()
 
     def give_up() -> None:
         is_late.set()

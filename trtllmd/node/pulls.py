@@ -137,4 +137,4 @@ def _needs(blueprint: Blueprint, newest: bool = False) -> Iterator[tuple[Hashabl
     if source:
         wanted, commit = (pin.wanted, pin.commit) if pin and not newest else (source.wanted, "")
         order = Order(wanted=wanted, commit=commit, downloads=True)
-        yield order, HubCall(order, source.env)
+        yield order, HubCall(order, source.read_env)

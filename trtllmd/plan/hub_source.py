@@ -1,13 +1,16 @@
-"""What a slot asks of the hub, and with which variables, as its own server would. No I/O."""
+"""What a slot asks of the hub, and with which variables, as its own server would."""
 
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from trtllmd.config.settings import SlotSettings
 from trtllmd.hub.facts import Wanted
 from trtllmd.models.checkpoint import is_hub_id
+from trtllmd.models.files import Unreadable
+from trtllmd.models.llm_options import read_option
 from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.assemble.container import on_host
 from trtllmd.runtimes.assemble.environment import inherited, operator_variables
@@ -28,6 +31,15 @@ _OWN_PROJECTOR = ("--mmproj", "-mm", "--mmproj-url", "-mmu", "--no-mmproj", "--n
 class HubSource(NamedTuple):
     wanted: Wanted
     env: dict[str, str]
+    token_file: str | None = None  # This is the server's file of options, if that has its token.
+
+    def read_env(self) -> dict[str, str]:
+        """Returns the variables with the token of that file, which is never stored. It blocks."""
+        with suppress(Unreadable):  # The slot's survey reports that.
+            token = read_option(self.token_file, "hf_token") if self.token_file else None
+            if token and token.lower() != "true":  # To vLLM, true means the one from a login.
+                return self.env | {"HF_TOKEN": token}
+        return self.env
 
 
 def hub_source(runtime: Runtime, environ: Mapping[str, str]) -> HubSource | None:
@@ -51,7 +63,9 @@ def hub_source(runtime: Runtime, environ: Mapping[str, str]) -> HubSource | None
         usual = "auto" if slot.runtime == "vllm" else "hf"
         load_format = runtime.option("--load-format") or usual
         wanted = Wanted(repo=repo, revision=revision, cache=cache, load_format=load_format)
-        return None if load_format == "gguf" else HubSource(wanted, env)
+        is_in_file = runtime.sets("--hf-token") and not runtime.value_of("--hf-token")
+        token_file = runtime.file_of(*runtime.CONFIG_FLAGS) if is_in_file else None
+        return None if load_format == "gguf" else HubSource(wanted, env, token_file)
     if "mtp" in (runtime.option("--spec-type") or ""):  # It then fetches a draft model too.
         return None
     wanted = Wanted(

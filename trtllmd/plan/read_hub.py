@@ -42,10 +42,13 @@ def stays_unpinned(running: Blueprint | None, slot: SlotSettings) -> bool:
 
 def ask_hub(sources: Mapping[str, HubSource]) -> dict[str, Answer]:
     """Asks the hub about each slot's model. Slots that would ask the same share one question."""
-    keys = {name: (one.wanted, tuple(sorted(one.env.items()))) for name, one in sources.items()}
+    keys = {
+        name: (one.wanted, frozenset(one.env.items()), one.token_file)
+        for name, one in sources.items()
+    }
     distinct = {key: sources[name] for name, key in keys.items()}
     with ThreadPoolExecutor(_ASKED_AT_ONCE) as pool:
-        answers = pool.map(lambda source: client.ask(*source), distinct.values())
+        answers = pool.map(lambda one: client.ask(one.wanted, one.read_env), distinct.values())
         by_key = dict(zip(distinct, answers, strict=True))
     return {name: by_key[key] for name, key in keys.items()}
 

@@ -156,6 +156,14 @@ def test_the_list_has_every_name_and_a_servers_own_path_comes_last(node, gateway
     assert gateway.models() == ["a", "b", "chosen", path]
 
 
+def test_a_key_in_a_clients_base_url_is_not_logged(node, gateway):
+    gateway.set_keys(alice="sk-alice-0123")
+    gateway.start({"a": upstream.slot()})
+    assert gateway.ask("POST", f"/sk-alice-0123{CHAT}", {"model": "a"}).status == 401
+    assert [line["path"] for line in gateway.logged(1)] == [f"/redacted{CHAT}"]
+    assert "sk-alice" not in node.ctl("logs", "_front").stdout
+
+
 def test_a_web_page_may_use_it_only_if_it_asks_for_a_key(node, gateway):
     def allowed(method, path, body=None):
         with closing(gateway.send(method, path, body, {"Origin": "http://ui"})) as connection:

@@ -34,6 +34,7 @@ ROUTES = {f"/v1/{path}" for path in _VERSIONED.split()} | {f"/{path}" for path i
 _MODELS = "/v1/models"
 # To a browser, the star stands for every header but this one.
 _ANY_HEADER = {"Access-Control-Allow-Headers": "authorization, *"}
+_MASK, _MAX_LOGGED_PARTS = "redacted", 100
 _PR_SET_PDEATHSIG = 1
 _LINGER = 1.0
 # HAProxy has already refused a head that is past a front's limits.
@@ -46,8 +47,8 @@ class Gateway:
         self._sessions, self._recorder = Sessions(), Recorder(folder)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        client = request.headers.get("x-forwarded-for", "")
-        record, table = Record(client, request.method, request.path), self._folder.table()
+        client, table = request.headers.get("x-forwarded-for", ""), self._folder.table()
+        record = Record(client, request.method, _without_keys(request.path, table))
         try:
             return await self._answer(request, record, table)
         except Refusal as error:
@@ -97,15 +98,25 @@ class Gateway:
 
 
 def _key_name(request: web.BaseRequest, keys: dict[str, str]) -> str:
-    """Returns the name of the request's key, or raises Refusal.
-
-    Only digests are compared, so the time that it takes tells nothing of a key.
-    """
+    """Returns the name of the request's key, or raises Refusal."""
     scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
     for key in (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")):
-        if name := keys.get(hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()):
+        if name := keys.get(_digest(key)):
             return name
     raise Refusal(401, "the API key is missing or wrong", "invalid_api_key")
+
+
+def _without_keys(path: str, table: Table) -> str:
+    """Returns the path for the log. Some services take a key there, so a client may try that."""
+    if path in ROUTES or not (keys := table.keys):
+        return path
+    parts = path.split("/")[:_MAX_LOGGED_PARTS]
+    return "/".join(_MASK if _digest(part) in keys else part for part in parts)
+
+
+def _digest(key: str) -> str:
+    """Returns what is compared in place of a key, so that the time it takes tells nothing."""
+    return hashlib.sha256(key.strip().encode(errors="replace")).hexdigest()
 
 
 def _models(table: Table, name: str) -> dict[str, object]:

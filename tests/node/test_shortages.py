@@ -13,9 +13,9 @@ from tests.support.memory import MemoryGroup, MemoryProber
 from tests.support.memory_llm import llm
 from tests.support.scenes import begin, by_hand, on_demand, run, running, served, web
 from tests.support.simulation import slot
+from trtllmd.common import tasks
 from trtllmd.gpu import checkpoint
 from trtllmd.node import admission
-from trtllmd.node.changes import preparations
 from trtllmd.slot import disk
 from trtllmd.slot.health.http import Reply
 from trtllmd.state import disk_folders, files
@@ -129,7 +129,7 @@ def test_what_a_shortage_kept_from_being_removed_goes_after_it(sim, monkeypatch,
 
     run(sim, web("--v=1"))
     left.add(sim.group("web").spec.resources.assignment.tmp_dir)
-    monkeypatch.setattr(disk, "is_short", lambda: is_short)
+    monkeypatch.setattr(tasks, "is_short", lambda: is_short)
     sim.backend.start, sim.backend.sweep = start, sweep
     if begins_in == "launch":
         sim.group("web").exit(1)
@@ -215,7 +215,7 @@ def test_a_shortage_before_a_replacement_turns_no_change_back(sim, monkeypatch):
         reads.append(paths)
         raise OSError(errno.EMFILE, "Too many open files")
 
-    monkeypatch.setattr(preparations, "is_short", is_short)
+    monkeypatch.setattr(tasks, "is_short", is_short)
     sim.backend.preflight, sim.backend.read_ahead = preflight, read_ahead
     sim.patience = 2 * SECONDS
     assert sim.reload(slots("--v=2")).error is None

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from trtllmd.common.shortage import SHORTAGES, WHILE_SHORT
+from trtllmd.common.shortage import SHORTAGES, WHILE_SHORT, is_short
 from trtllmd.common.threads import run_in_thread
 
 T = TypeVar("T")
@@ -42,6 +42,16 @@ async def despite_shortages(call: Callable[..., T], *args: Any) -> T:
         except OSError as error:
             if error.errno not in SHORTAGES:
                 raise
+        await asyncio.sleep(WHILE_SHORT)
+
+
+async def outside_shortages(work: Callable[[], Awaitable[T]]) -> T:
+    """Does the work until it has run with no shortage. It suits work that hides such errors."""
+    while True:
+        was_short = is_short()
+        result = await work()
+        if not (was_short or is_short()):
+            return result
         await asyncio.sleep(WHILE_SHORT)
 
 

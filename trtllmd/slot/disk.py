@@ -16,9 +16,8 @@ from trtllmd.allocation.names import lane_name
 from trtllmd.common.files import is_our_folder
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.record import changed
-from trtllmd.common.shortage import WHILE_SHORT, is_short
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import in_thread
+from trtllmd.common.tasks import in_thread, outside_shortages
 from trtllmd.common.text import shorten
 from trtllmd.common.units import format_size
 from trtllmd.groups.base import Backend
@@ -85,18 +84,17 @@ class Disk:
     def clear(self, slot: str, assignment: Assignment) -> None:
         """Releases a copy's cache, and clears away what its group or its failed start has left."""
 
+        async def remove_once(called_off: CalledOff) -> list[str]:
+            if called_off():
+                return []
+            mounts = await in_thread(self._backend.sweep, assignment, called_off)
+            if await self._answers(assignment):
+                mounts += await in_thread(disk_folders.remove, assignment.scratch_dir, called_off)
+            return mounts
+
         async def remove(called_off: CalledOff) -> None:
-            while True:
-                was_short = is_short()
-                mounts = await in_thread(self._backend.sweep, assignment, called_off)
-                if await self._answers(assignment):
-                    scratch = assignment.scratch_dir
-                    mounts += await in_thread(disk_folders.remove, scratch, called_off)
-                # With no descriptors, a sweep finds nothing.
-                if called_off() or not (was_short or is_short()):
-                    break
-                await asyncio.sleep(WHILE_SHORT)
-            self._report(slot, mounts)
+            # With no descriptors, a sweep finds nothing.
+            self._report(slot, await outside_shortages(partial(remove_once, called_off)))
 
         self.release(slot, assignment.lane)
         self._begin(lane_name(slot, assignment.lane), remove)

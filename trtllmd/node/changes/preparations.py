@@ -8,9 +8,8 @@ from contextlib import suppress
 from functools import partial
 
 from trtllmd.common.record import changed
-from trtllmd.common.shortage import WHILE_SHORT, is_short
 from trtllmd.common.task_group import Tasks
-from trtllmd.common.tasks import first, in_thread, within
+from trtllmd.common.tasks import first, in_thread, outside_shortages, within
 from trtllmd.common.units import format_duration, format_size
 from trtllmd.decide.world import Fact, Work
 from trtllmd.groups.base import Backend
@@ -42,10 +41,12 @@ class Preparations:
     def begin(self, slot: str, work: Work, on_done: Callable[[], None]) -> None:
         aim = self._plan.aim_of(slot)
         assert aim
+        do = self._fetch if work is Work.FETCH else self._check
 
         async def job() -> None:
             try:
-                error = await self._error_of(work, aim)
+                # No version is to blame for what fails in a shortage.
+                error = await outside_shortages(partial(do, aim))
             except asyncio.TimeoutError:
                 limit = format_duration(CHECK_TIMEOUT)
                 error = f"its files or GPUs gave no answer in {limit}; is a mount hung?"
@@ -62,15 +63,6 @@ class Preparations:
             if not (goal and goal.is_under_way and goal.aim[key[0]] is aim):
                 task.cancel()
                 del self._jobs[key], self.facts[key]
-
-    async def _error_of(self, work: Work, aim: Blueprint) -> str | None:
-        """Does the work, and again if it fails in a shortage, for which no version is to blame."""
-        while True:
-            was_short = is_short()
-            error = await (self._fetch if work is Work.FETCH else self._check)(aim)
-            if not (error and (was_short or is_short())):
-                return error
-            await asyncio.sleep(WHILE_SHORT)
 
     async def _fetch(self, aim: Blueprint) -> str | None:
         if error := await self._pulls.pull(aim):

@@ -32,6 +32,7 @@ class Outcome:
     results: dict[str, Result] = field(default_factory=dict)
     effects: dict[str, str] = field(default_factory=dict)  # These say how each slot was changed.
     error: str | None = None
+    aftermath: str = ""  # This says what became of the last good version.
     is_back: bool = False  # The change was given up, and the last good version is in force.
     refusal: Problem | None = None  # It was given up before anything had changed.
 
@@ -41,8 +42,8 @@ class Outcome:
     def note_result(self, found: Result, refusal: Problem | None = None) -> None:
         self.results[found.name], self.refusal = found, self.refusal or refusal
 
-    def end(self, error: str | None, *, is_back: bool = False) -> None:
-        self.error, self.is_back, self.has_ended = error, is_back, True
+    def end(self, error: str | None, aftermath: str = "", *, is_back: bool = False) -> None:
+        self.error, self.aftermath, self.is_back, self.has_ended = error, aftermath, is_back, True
 
 
 class Outcomes:
@@ -65,20 +66,24 @@ class Outcomes:
         refusals = [one.refusal for one in watched if one.refusal]
         if config and refusals and len(refusals) == len(watched) and not proposal.node_keys:
             raise ConfigError(dict.fromkeys(map(config.locate, refusals)))
-        found, errors, effects = dict[str, Result](), dict[str, None](), dict[str, str]()
+        found, effects = dict[str, Result](), dict[str, str]()
+        # Sets that went back for one cause may have ended apart, so each error has a list.
+        aftermaths: dict[str, list[str]] = {}
         for outcome, wants_back in watched.items():
             if wants_back and outcome.is_back:
                 effects |= dict.fromkeys(outcome.slots, "its change has ended, and was undone")
                 continue
             found |= outcome.results
-            errors |= {outcome.error: None} if outcome.error else {}
-            effects |= {} if outcome.error else outcome.effects
+            if outcome.error:
+                aftermaths.setdefault(outcome.error, []).append(outcome.aftermath)
+            else:
+                effects |= outcome.effects
         acted = [c.slot for c in proposal.changes if c.kind in ("added", "removed", "restarted")]
         shown = dict.fromkeys([*acted, *(slot for slot, one in found.items() if not one.ok)])
         results = [found[slot] for slot in shown if slot in found]
-        # Sets that went back for one cause may have ended apart, and one of them says the most.
-        told = [a for a in errors if not any(a != b and b.startswith(a) for b in errors)]
-        return ReloadReport(proposal, results, " ".join(told) or None, effects | proposal.untested)
+        told = (one for why, after in aftermaths.items() for one in dict.fromkeys([why, *after]))
+        sentences = " ".join(filter(None, told))
+        return ReloadReport(proposal, results, sentences or None, effects | proposal.untested)
 
     def note_effect(self, slot: str, effect: str) -> None:
         self._of(self._plan.set_of[slot]).note_effect(slot, effect)
@@ -103,10 +108,10 @@ class Outcomes:
         before = {launch for name in sets for launch in self._of(name).launches.values()}
         end = "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
         had_any = any(any(self._plan.goals[name].good.values()) for name in sets)
-        end = f" The last good version {end}." if had_any else ""
+        end = f"The last good version {end}." if had_any else ""
         if setback:
             left = "so any replica that works on the new one was left on it"
-            end = f" The old version fails too ({setback.reason}), {left}."
+            end = f"The old version fails too ({setback.reason}), {left}."
         for name in sets:
             outcome, goal = self._open.pop(name), self._plan.goals[name]
             for slot in filter(None, map(self._slots.get, goal.target)):
@@ -118,7 +123,7 @@ class Outcomes:
                     found = outcome.results.get(slot.name, found)
                     outcome.note_result(replace(found, warning=self._warning(slot.name, outcome)))
             cause = goal.error or (setback and f"the change of {name} was given up")
-            outcome.end(f"{cause}.{end}" if cause else None, is_back=bool(cause and not setback))
+            outcome.end(f"{cause}." if cause else None, end, is_back=bool(cause and not setback))
 
     def _of(self, name: str) -> Outcome:
         """Returns the set's open outcome, or makes one, as an earlier daemon may have begun it."""

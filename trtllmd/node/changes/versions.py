@@ -1,6 +1,7 @@
 """The last versions of each replica set that served. The only writer of their files."""
 
 import time
+from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -27,6 +28,15 @@ class Author(NamedTuple):
     uid: int | None = None
 
 
+@dataclass
+class _Proven:
+    """What a slot has last proved."""
+
+    blueprint: Blueprint
+    has_inferred: bool
+    is_noted: bool = field(default=False, compare=False)
+
+
 class Versions:
     def __init__(
         self,
@@ -41,9 +51,7 @@ class Versions:
         self._secrets, self.salt = secrets, salt
         self._plan, self._slots, self._paths, self._store = plan, slots, paths, store
         self._kept = {name: file.versions for name, file in found.items()}
-        # These have the blueprint that each slot last proved, and whether it passed an inference.
-        self._proven: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
-        self._noted: WeakKeyDictionary[Slot, tuple[Blueprint, bool]] = WeakKeyDictionary()
+        self._proven: WeakKeyDictionary[Slot, _Proven] = WeakKeyDictionary()
         for name, file in found.items():
             store.holds(paths.versions_of(name), file)
 
@@ -98,14 +106,15 @@ class Versions:
         """
         proof, name = slot.active.proof, slot.blueprint.set_name
         is_proven = proof.has_passed or (proof.rejects_probe and not self.of(name))
-        if is_proven and slot.phase in SERVING:
-            self._proven[slot] = slot.current, bool(slot.launch and slot.launch.has_inferred)
+        now = _Proven(slot.current, bool(slot.launch and slot.launch.has_inferred))
+        if is_proven and slot.phase in SERVING and self._proven.get(slot) != now:
+            self._proven[slot] = now
         seen = self._proven.get(slot)
         if seen is None or slot.leaving or name in self._plan.goals:
             return
-        if (author or self._noted.get(slot) != seen) and is_same_version(seen[0], slot.current):
-            self._noted[slot] = seen
-            self._add(*seen, author or Author())
+        if (author or not seen.is_noted) and is_same_version(seen.blueprint, slot.current):
+            seen.is_noted = True
+            self._add(seen.blueprint, seen.has_inferred, author or Author())
 
     def must_infer(self, blueprint: Blueprint) -> bool:
         """Says whether this is a version on trial that has to pass an inference probe."""

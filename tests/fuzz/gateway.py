@@ -152,7 +152,7 @@ def spooled_body(random):
         except Refusal as refusal:
             result = refusal.status
         body.close()
-        spool.thread.shutdown()
+        spool.disk.thread.shutdown()
         assert result == (413 if len(data) > most else expected)
         assert spool.size == 0
 

@@ -199,7 +199,7 @@ def test_bodies_that_the_disk_refuses_take_only_so_much_memory(monkeypatch):
         )
         asyncio.run(body.receive(content))
 
-    with shared.thread:
+    with shared.disk.thread, shared.memory.thread:
         with closing(spool.Body(shared, table)) as one, closing(spool.Body(shared, table)) as two:
             receive(one, 3)
             with pytest.raises(Refusal, match="can't be stored: Not a directory"):

@@ -218,7 +218,7 @@ def test_limits_are_kept_and_a_client_that_leaves_ends_its_request(node, gateway
     assert ("a", "broken") in [(line["slot"], line["outcome"]) for line in gateway.logged(10)]
 
 
-@pytest.mark.parametrize("how", ["full", "read_only", "filled_by_the_body"])
+@pytest.mark.parametrize("how", ["full", "read_only", "hung", "filled_by_the_body"])
 def test_a_disk_that_takes_no_body_fails_no_request(node, gateway, mounts, how):
     mounts.small(cache := node.folder / "cache")
     node.write({"a": upstream.slot("org/a")}, node={"cache_dir": cache})
@@ -226,8 +226,9 @@ def test_a_disk_that_takes_no_body_fails_no_request(node, gateway, mounts, how):
     gateway.wait()
     body = b'{"x": "%s", "model": "%%s"}' % os.urandom(1_500_000).hex().encode()
     with getattr(mounts, how, nullcontext)(cache):
-        reply = gateway.ask("POST", CHAT, body % b"a")
-    assert (reply.status, reply.json.get("digest")) == (200, digest(body % b"org/a"))
+        replies = [gateway.ask("POST", CHAT, body % b"a") for _ in range(2)]
+    for reply in replies:
+        assert (reply.status, reply.json.get("digest")) == (200, digest(body % b"org/a"))
 
 
 def test_a_request_that_waits_counts_once_and_is_dropped_when_its_client_leaves(node, gateway):

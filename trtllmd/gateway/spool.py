@@ -1,22 +1,24 @@
 """Keeps a request's body until a server has it: a small one in memory, a large one on disk.
 
-If the disk is full or read-only, large bodies are kept in memory too, up to a limit.
+If the disk is full, read-only or hung, large bodies are kept in memory too, up to a limit.
 """
 
 import asyncio
-import errno
 import io
+import math
 import mmap
 import os
 import tempfile
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
 from aiohttp import StreamReader
 
+from trtllmd.common.folder_calls import Hung
 from trtllmd.common.units import format_size
 from trtllmd.gateway.errors import Refusal
 from trtllmd.gateway.fields import Fields, read_fields
@@ -26,6 +28,7 @@ T = TypeVar("T")
 _IN_MEMORY = 64 * 1024  # A larger body goes to disk.
 _WITHOUT_DISK = 256 * 2**20  # Large bodies may take up this much while the disk takes none.
 _ALL_READS, _MIN_READ = 12 * 2**20, 8 * 1024
+_HUNG_AFTER = 2.0  # A disk that takes longer for one call is not waited for, if memory is left.
 _READ_TIMEOUT = 60.0  # A client that stalls must not keep its share of the disk.
 
 
@@ -66,20 +69,47 @@ class SmallReads(asyncio.BufferedProtocol):
         self._protocol.resume_writing()
 
 
+class Worker:
+    """A thread for calls on files, so that a slow disk holds up no stream.
+
+    As it is one thread, a file is closed only after its last write.
+    """
+
+    def __init__(self) -> None:
+        self.thread = ThreadPoolExecutor(1)
+        self._busy_since = math.inf
+
+    @property
+    def is_hung(self) -> bool:
+        return time.monotonic() - self._busy_since > _HUNG_AFTER
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        def timed() -> T:
+            self._busy_since = time.monotonic()
+            try:
+                return work()
+            finally:
+                self._busy_since = math.inf
+
+        return self.thread.submit(timed)
+
+    def run(self, work: Callable[[], T]) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self.submit(work))
+
+
 class Spool:
     def __init__(self) -> None:
-        self.size = 0
-        # A slow disk holds up no stream. With one thread, a file is closed after its last write.
-        self.thread = ThreadPoolExecutor(1)
+        self.size = self.in_memory = 0  # These are the bytes of large bodies.
+        self.disk, self.memory = Worker(), Worker()
 
 
 class Body:
     def __init__(self, spool: Spool, table: Table) -> None:
-        self._spool, self._table = spool, table
+        self._spool, self._table, self._worker = spool, table, spool.disk
         self._data = b""
         self._file: io.BufferedRandom | None = None
-        self._disk_errno = 0  # Its file has been in memory since the disk gave this error.
-        self._size = self._spooled = self._expected = 0
+        self._disk_error: OSError | None = None  # Its file has been in memory since this error.
+        self._size = self._spooled = self._in_memory = self._expected = 0
 
     def expect(self, size: int) -> None:
         """Raises Refusal if a body of this size has no room."""
@@ -106,14 +136,15 @@ class Body:
             if max(self._size, self._expected) > _IN_MEMORY:
                 self._spool.size += self._size - self._spooled
                 self._spooled = self._size
-                await self._on_disk(self._write)
+                with self._or_refused():
+                    await self._store()
 
     async def fields(self, content_type: str) -> Fields:
         def read() -> Fields:
             mapped = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
             return read_fields(mapped, content_type)
 
-        return await self._on_disk(read) if self._file else read_fields(self._data, content_type)
+        return await self._read(read) if self._file else read_fields(self._data, content_type)
 
     def naming(self, fields: Fields, model: str) -> tuple[bytes | AsyncIterator[bytes], int]:
         """Returns the body with this model in it, and its size."""
@@ -128,27 +159,52 @@ class Body:
     def close(self) -> None:
         if self._spooled:
             self._spool.size -= self._spooled
-            self._spool.thread.submit(lambda: self._file.close() if self._file else None)
+            self._spool.in_memory -= self._in_memory
+            self._worker.submit(lambda: self._file.close() if self._file else None)
 
     @property
     def _descriptor(self) -> int:
         assert self._file
         return self._file.fileno()
 
-    def _write(self) -> None:
-        if not self._disk_errno:
+    async def _store(self) -> None:
+        if self._disk_error is None:
             try:
-                return self._append()
+                self._file = self._file or await self._open()
+                return await self._worker.run(self._append)
             except OSError as error:
-                self._disk_errno = error.errno or errno.EIO
-                self._check_memory()
-                self._move_to_memory()
-        self._check_memory()
-        return self._append()
+                self._disk_error = error
+        if not self._fits_in_memory:
+            raise self._disk_error
+        needed = max(self._size, self._expected)
+        self._spool.in_memory += needed - self._in_memory
+        self._in_memory = needed
+        if self._worker is self._spool.disk:
+            await (self._worker if self._file else self._spool.memory).run(self._move_to_memory)
+            self._worker = self._spool.memory
+        return await self._worker.run(self._append)
 
-    def _check_memory(self) -> None:
-        if self._spool.size > _WITHOUT_DISK:
-            raise OSError(self._disk_errno, os.strerror(self._disk_errno))
+    @property
+    def _fits_in_memory(self) -> bool:
+        others = self._spool.in_memory - self._in_memory
+        return others + max(self._size, self._expected) <= _WITHOUT_DISK
+
+    async def _open(self) -> io.BufferedRandom:
+        folder = self._table.spool_dir
+
+        def create() -> io.BufferedRandom:
+            os.makedirs(folder, exist_ok=True)
+            return tempfile.TemporaryFile(dir=folder)
+
+        opening = self._worker.run(create)
+        try:
+            while not (self._worker.is_hung and self._fits_in_memory):
+                await asyncio.wait([opening], timeout=_HUNG_AFTER / 4)
+                if opening.done():
+                    return opening.result()
+            raise Hung(folder)
+        finally:
+            opening.cancel()
 
     def _move_to_memory(self) -> None:
         on_disk = self._file
@@ -162,9 +218,7 @@ class Body:
                     on_disk.close()
 
     def _append(self) -> None:
-        if not self._file:
-            os.makedirs(self._table.spool_dir, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=self._table.spool_dir)  # noqa: SIM115
+        assert self._file
         self._file.write(self._data)
         self._file.flush()
         self._data = b""
@@ -176,12 +230,17 @@ class Body:
         size = SmallReads.size()
         for first, stop, after in ((0, start, name), (end, self._size, b"")):
             for at in range(first, stop, size):
-                yield await self._on_disk(partial(read, at, stop))
+                yield await self._read(partial(read, at, stop))
             yield after
 
-    async def _on_disk(self, work: Callable[[], T]) -> T:
+    async def _read(self, work: Callable[[], T]) -> T:
+        with self._or_refused():
+            return await self._worker.run(work)
+
+    @contextmanager
+    def _or_refused(self) -> Iterator[None]:
         try:
-            return await asyncio.wrap_future(self._spool.thread.submit(work))
+            yield
         except OSError as error:
             print(f"can't keep a body in {self._table.spool_dir}: {error.strerror}", flush=True)
             raise Refusal(503, f"the body can't be stored: {error.strerror}") from None

@@ -3,6 +3,7 @@ import os
 import signal
 
 from tests.support import server
+from tests.support.operator import explain
 from tests.support.waiting import alive, until
 
 
@@ -51,3 +52,4 @@ def test_a_failing_hook_is_reported_and_does_not_call_itself(node):
     until(lambda: len(reports()) == 6, reports)  # starting, ready, stop, stopping, stopped
     assert "hooks.post_stop was killed at hooks.timeout (500ms)" in reports()
     assert sum(report.startswith("hooks.on_event") for report in reports()) == 5
+    assert explain(node, "a").count("hooks.on_event") == 1

@@ -58,6 +58,9 @@ def test_the_gateway_can_come_back_while_the_proxy_is_still_closing_its_port(sim
     sim.sleep(60)
     with pytest.raises(ConfigError, match=r"toml:\d+: gateway.port: port 9000 is held"):
         reload("[gateway]\nport = 9000\n")
+    sim.backend.obstacles[0] = "127.0.0.9 is not an address of this host"
+    with pytest.raises(ConfigError, match=r"toml:\d+: gateway.address: 127.0.0.9 is not"):
+        reload('[gateway]\nport = 9001\naddress = "127.0.0.9"\n')
 
 
 def test_a_warning_about_the_table_goes_with_the_gateway(sim):

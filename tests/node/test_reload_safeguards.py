@@ -261,6 +261,20 @@ def test_an_emptied_keys_file_locks_no_one_out_unless_that_is_meant(sim):
     assert reload("# no one") == []
 
 
+def test_a_dry_run_says_where_the_gateways_clients_must_go(sim):
+    def notes(table, dry_run=True):
+        sim.write({})
+        sim.path.write_text(f"{sim.path.read_text()}\n{table}")
+        return sim.wait(sim.node.reloader.reload(0, dry_run=dry_run)).proposal.notes
+
+    sim.start({})
+    assert notes("[gateway]\nport = 9000", dry_run=False) == ()
+    assert notes('[gateway]\nport = 9001\naddress = "::1"') == (
+        "The gateway moves from http://127.0.0.1:9000 to http://[::1]:9001.",
+    )
+    assert notes("") == ("The gateway stops listening at http://127.0.0.1:9000.",)
+
+
 def test_a_reload_and_its_dry_run_name_the_keys_that_stop_working(sim):
     def notes(*keys):
         (sim.folder / "keys").write_text("\n".join(keys))

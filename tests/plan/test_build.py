@@ -156,3 +156,14 @@ def test_a_model_that_arrives_late_gets_its_gpus_from_a_replan(bench):
 def test_nvml_is_needed_unless_every_slot_does_without_gpus(bench, settings, needed):
     bench.blueprint(command="server", **settings)
     assert needs_gpus(bench.config) is needed
+
+
+@pytest.mark.parametrize(
+    ("model", "is_service", "is_told"),
+    [("/var/tmp/no/model", True, True), ("/var/tmp/no/model", False, False), ("/no", True, False)],
+)
+def test_a_service_says_that_it_cannot_see_a_model_in_tmp(bench, model, is_service, is_told):
+    bench.environ |= {"INVOCATION_ID": "1"} if is_service else {}
+    bench.program("vllm")
+    message = bench.refusal(runtime="vllm", model=model).message
+    assert "does not exist" in message and ("a /tmp of its own" in message) == is_told

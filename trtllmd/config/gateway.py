@@ -16,6 +16,8 @@ from trtllmd.config.files import read_text, refusal
 from trtllmd.config.settings import GATEWAY_KEYS, GatewaySettings
 from trtllmd.config.tables import TableReader, is_sound
 
+_TOO_WEAK = ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK")  # These are OpenSSL's.
+
 
 def read_gateway(
     main: Document, problems: list[Problem], *, files: bool
@@ -91,7 +93,11 @@ def _certificate(path: str) -> str:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path, password="")
     except OSError as error:
-        why = f" ({error.reason})" if isinstance(error, ssl.SSLError) and error.reason else ""
+        reason = error.reason if isinstance(error, ssl.SSLError) else None
+        if reason in _TOO_WEAK:
+            message = f"is too weak for TLS ({reason}). Make one with RSA 2048 and SHA-256."
+            raise refusal(path, message) from None
+        why = f" ({reason})" if reason else ""
         message = f"needs a certificate and its private key, as PEM with no password{why}."
         raise refusal(path, f"{message} Join them: cat fullchain.pem privkey.pem") from None
     return text

@@ -300,7 +300,7 @@ def _settle_on_demand(values: Values, own: Values) -> dict[KeyPath, str]:
     if given is None or not given.get("enabled", True):
         return {}
     if "front" not in values:
-        message = "a request can wake only a slot that has a front. Add front = 9000."
+        message = "a request can wake only a slot that has a front. Add one, as in front = 9000."
         # Any of these keys here has an error of its own, which is why the slot has no front.
         is_explained = "front" in own or "gateway" in values or "aliases" in values
         return {("on_demand",): message} if "on_demand" in own and not is_explained else {}
@@ -319,7 +319,7 @@ def _settle_standby(values: Values, own: Values) -> dict[KeyPath, str]:
     if "on_demand" in values:
         message = "only a slot that is always on can have one. Remove it, or set on_demand = false."
     else:
-        message = "clients can reach a standby only through a front. Add front = 9000."
+        message = "clients can reach a standby only through a front. Add one, as in front = 9000."
     return {("standby",): message} if "standby" in own else {}
 
 

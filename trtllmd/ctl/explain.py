@@ -206,8 +206,11 @@ def _history(answer: ExplainJson, named: str | None) -> list[str]:
     happenings = [
         (event["time"], with_caller(event))
         for event in answer["events"]
-        if event["kind"] != "failure" and event["state"] not in _IMPLIED
+        if event["kind"] not in ("failure", "hook") and event["state"] not in _IMPLIED
     ]
+    # A hook that fails does so at every event, so only its last time is shown.
+    hooks = {one["message"]: one["time"] for one in answer["events"] if one["kind"] == "hook"}
+    happenings += ((when, message) for message, when in hooks.items())
     happenings += ((one["time"], f"failure: {one['cause']}") for one in answer["failures"])
     # The events reach further back than the failures.
     known = max((one["time"] for one in answer["failures"][-1:]), default=0)

@@ -4,11 +4,12 @@ Reading the disk is slow, and the node moves on meanwhile. So a `Draft` holds on
 and `propose` turns it into a `Proposal` for the node as it is at that instant.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Problem, Severity
+from trtllmd.common.net import host_and_port
 from trtllmd.config.load import Config
 from trtllmd.config.settings import GatewaySettings
 from trtllmd.decide import held_out
@@ -101,8 +102,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     elif draft.on_disk:
         old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
         node_keys = [key for key in new if new[key] != old[key]]
-        if revoked := _revoked_keys(world.node.gateway, draft.on_disk.config.node.gateway):
-            notes.append(f"Keys that stop working: {', '.join(revoked)}.")
+        if world.node.gateway:
+            notes += _clients_lost(world.node.gateway, draft.on_disk.config.node.gateway)
     on_disk = {one.set_name for one in draft.blueprints.values()}
     for name, one in {**wanted, **draft.blueprints}.items():
         if one.set_name in held and _differs(wanted.get(name), draft.blueprints.get(name)):
@@ -158,11 +159,22 @@ def refuse_any(problems: Iterable[Problem]) -> None:
         raise ConfigError(refusing)
 
 
-def _revoked_keys(old: GatewaySettings | None, new: GatewaySettings | None) -> list[str]:
-    """Returns the names of the gateway's keys that it would now turn away."""
-    if not (old and old.key_names and new and new.key_names is not None):
-        return []
-    return [name for digest, name in old.key_names.items() if digest not in new.key_names]
+def _clients_lost(old: GatewaySettings, new: GatewaySettings | None) -> Iterator[str]:
+    """Says which of the gateway's clients would no longer get through."""
+    if new is None:
+        yield f"The gateway stops listening at {_url_of(old)}."
+        return
+    if _url_of(old) != _url_of(new):
+        yield f"The gateway moves from {_url_of(old)} to {_url_of(new)}."
+    if old.key_names and new.key_names is not None:
+        revoked = [name for digest, name in old.key_names.items() if digest not in new.key_names]
+        if revoked:
+            yield f"Keys that stop working: {', '.join(revoked)}."
+
+
+def _url_of(gateway: GatewaySettings) -> str:
+    scheme = "https" if gateway.certificate else "http"
+    return f"{scheme}://{host_and_port(gateway.address, gateway.port)}"
 
 
 def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:

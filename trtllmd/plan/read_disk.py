@@ -27,6 +27,7 @@ _NOT_PULLED = (
     "applies only to a model that trtllmd pulls from the hub, so not to a path or behind a "
     "wrapper. Remove it, or give the server its own flag in args."
 )
+_PRIVATE_TMP = "trtllmd.service has a /tmp of its own, so keep its models elsewhere."
 _SECRET_IS_GONE = (
     "one of its secrets is no longer in the config, and secrets are not stored. "
     "Mend the config, and run `trtllmctl reload`."
@@ -72,6 +73,8 @@ def take_survey(
             facts, problems = runtime_for(slot, facts).read(host.env)
     elif slot.revision and pins and not source:
         problems.append(Problem(_NOT_PULLED, key="revision"))
+    if problems and _is_in_private_tmp(facts.source, environ):
+        problems[0] = replace(problems[0], message=f"{problems[0].message} {_PRIVATE_TMP}")
     problems = [replace(problem, key=problem.key or runtime.model_key) for problem in problems]
     complete = not any(problem.refuses for problem in problems)
     # Facts that can't be read now would change the slot's size, and so move GPUs.
@@ -111,6 +114,12 @@ def take_survey(
         survey = changed(survey, mpi_major=major)
         problems += trouble
     return survey, lost + ([*map(_excused, problems)] if slot.wrapper else problems)
+
+
+def _is_in_private_tmp(path: str | None, environ: Mapping[str, str]) -> bool:
+    """Says whether the path is missing from a /tmp that systemd may have hidden from the daemon."""
+    is_in_tmp = path and path.startswith(("/tmp/", "/var/tmp/")) and not os.path.lexists(path)
+    return bool(is_in_tmp) and "INVOCATION_ID" in environ
 
 
 def _sized(facts: ModelFacts) -> set[str]:

@@ -101,6 +101,8 @@ class Safeguards:
         old = self._fronts.gateway.settings
         if new is None or (old and (new.address, new.port) == (old.address, old.port)):
             return []
+        if cause := await self._gate.port_obstacle(new.address, 0):
+            return [Problem(f"{cause}. Choose another.", key="gateway.address")]
         message = await self._port_obstacle(new.address, new.port, lambda _: False)
         return [Problem(message, key="gateway.port")] if message else []
 

@@ -102,6 +102,14 @@ def test_a_sleeper_whose_name_and_version_change_at_once_goes_back(
     assert behind(sim)[0] == "3" and "a" not in sim.states()
 
 
+def test_a_rename_to_a_broken_sleeper_goes_back_though_the_old_slot_was_restarting(sim):
+    run(sim, web("--v=1", name="old"))
+    sim.group("old").exit(1)
+    sim.sleep(5)
+    assert "did not come up" in sim.reload(on_demand("a", "--v=2", "--exit=1")).error
+    assert (sim.states(), running(sim, "old")) == ({"old": "ready"}, ["1"])
+
+
 def test_a_sleeper_that_is_only_renamed_sleeps_on(sim):
     begin(sim, on_demand("a", "--v=1"), 1)
     served(sim, "a")

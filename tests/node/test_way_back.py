@@ -157,6 +157,14 @@ def test_a_boot_keeps_a_rename_that_works_and_never_starts_the_old_name(sim, set
     assert len(numbers(sim, "new")) == (1 if "front" in settings else 2)
 
 
+def test_a_rename_at_a_boot_costs_no_other_set_its_way_back(sim):
+    run(sim, web("--v=1") | web(name="old", front=9001))
+    sim.write(web("--v=2", "--exit=1", replicas=2) | web(name="new", front=9001))
+    sim.reboot()
+    sim.sleep(200)
+    assert sim.states() == dict.fromkeys(["web-1", "web-2", "new"], "ready")
+
+
 @pytest.mark.parametrize("settings", [{"autostart": False}, {"on_demand": True, "front": 9001}])
 def test_a_boot_starts_no_replacement_that_is_not_to_run_yet(sim, settings):
     run(sim, web("--v=1", name="old"), virtual_gpus=1)

@@ -100,7 +100,8 @@ class LastGood:
         removed = {
             name: self._restored(self._versions[name][0], members)
             for name, members in ran.items()
-            if name in self._versions and members.keys().isdisjoint(blueprints)
+            if name in self._versions and name not in on_disk
+            if members.keys().isdisjoint(blueprints)
         }
         if not (added and removed):
             return {}

@@ -35,7 +35,7 @@ from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import is_same_version
 from trtllmd.slot.copy import Role
-from trtllmd.slot.machine import ASLEEP, RUNNING, Phase
+from trtllmd.slot.machine import RUNNING, Phase
 from trtllmd.state.records import Batch, Goal
 
 
@@ -274,21 +274,21 @@ class Rollout:
         goal = self._goal_of[slot]
         gained = addresses_of({slot: goal.target[slot]}) - addresses_of({slot: goal.good[slot]})
         return bool(gained) and any(
-            (copy.is_serving or self._is_upgrade_of_sleeper(slot, copy))
+            (copy.is_serving or self._is_other_version(slot, copy))
             and gained & addresses_of({name: giver.good[name]})
             for name, giver in self._goal_of.items()
             if not gained & addresses_of({name: giver.target[name]})
             for copy in self._world.slots.get(name, ())[:1]
         )
 
-    def _is_upgrade_of_sleeper(self, slot: str, giver: CopyView) -> bool:
-        """Says whether the slot would put another version in the place of a sleeper that works.
+    def _is_other_version(self, slot: str, giver: CopyView) -> bool:
+        """Says whether the slot would put another version in the place of one that has served.
 
-        That can't be left untested until later, as the way back is lost with the sleeper's name.
+        That can't be left untested until later, as the way back is lost with the giver's name.
         """
         goal = self._goal_of[giver.slot]
         old, new = goal.good[giver.slot], self._aim[slot]
-        if not (old and new and goal.has_served and giver.phase in ASLEEP):
+        if not (old and new and goal.has_served and giver.lifecycle.wanted):
             return False
         renamed = changed(new.settings, name=old.name, replica_set=old.settings.replica_set)
         return not is_same_version(old, changed(new, settings=renamed))

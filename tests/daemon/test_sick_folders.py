@@ -9,6 +9,7 @@ import socket
 
 import pytest
 
+from tests.daemon.test_front import get, haproxy_pid, listening
 from tests.support import mounts as mounting
 from tests.support import server
 from tests.support.exclusive import guarded, overlaps
@@ -198,6 +199,33 @@ def test_files_that_a_cleaner_removes_are_stored_again(node):
     pid = node.slot("a")["pid"]
     assert node.ctl("upgrade").returncode == 0
     assert (node.slot("a")["pid"], node.status()["daemon"]["warnings"]) == (pid, [])
+
+
+def start_on_a_small_runtime_dir(node, mounts, slots):
+    mounts.small(node.runtime_dir)
+    node.write(slots)
+    node.socket = f"/proc/{node.spawn(prefix=mounts.prefix).pid}/root{node.socket}"
+    node.wait_daemon()
+
+
+@pytest.mark.parametrize("how", ["full", "read_only"])
+def test_requests_wake_a_slot_and_it_sleeps_again_on_a_sick_runtime_dir(node, mounts, port, how):
+    slot = server.slot(front=port, on_demand={"idle": "500ms", "min_awake": 0})
+    start_on_a_small_runtime_dir(node, mounts, {"a": slot})
+    first = listening(port).json["pid"]
+    with sicken(mounts, how, node.runtime_dir):
+        until(lambda: not alive(first), "its sleep")
+        second = get(port).json["pid"]
+        until(lambda: not alive(second), "its next sleep")
+
+
+def test_haproxy_is_replaced_on_a_full_runtime_dir(node, mounts, port):
+    start_on_a_small_runtime_dir(node, mounts, {"a": server.slot(front=port)})
+    pid, master = listening(port).json["pid"], haproxy_pid(node)
+    with mounts.full(node.runtime_dir):
+        os.kill(master, signal.SIGKILL)
+        node.wait(lambda status: status["daemon"]["haproxy_pid"] not in (None, master), "another")
+        assert listening(port).json["pid"] == pid
 
 
 def test_a_removed_socket_comes_back(node):

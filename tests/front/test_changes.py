@@ -322,8 +322,10 @@ def test_servers_change_even_if_the_files_can_not_be_written(rig, a, b):
     rig.start(route)
     (rig.folder / "haproxy.cfg").unlink()
     (rig.folder / "haproxy.cfg").mkdir()
+    rig.apply(route := replace(route, servers=(b.server,)))
+    assert ask(route.port).text == "b.1"
     with pytest.raises(FrontError, match="can't keep HAProxy's files in"):
-        rig.apply(replace(route, servers=(b.server,)))
+        rig.apply(route, rig.route(a, name="added"))
     assert ask(route.port).text == "b.1"
 
 

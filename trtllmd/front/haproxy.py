@@ -6,10 +6,8 @@ makes no difference who configured it last, or where they were killed.
 
 import asyncio
 import json
-import os
 import resource
 import secrets
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +18,7 @@ from typing import TypeVar
 from trtllmd.common.folder_calls import FolderCalls
 from trtllmd.common.tasks import AwakeTimer
 from trtllmd.common.text import printable, shorten
-from trtllmd.front import config, gateway, handover, silence, totals
+from trtllmd.front import config, files, gateway, handover, silence, totals
 from trtllmd.front.config import CONFIG, ERRORS, LENDER, MAP, MASTER, SCRIPTS, Config
 from trtllmd.front.endpoints import Endpoint, at_present, endpoints_of
 from trtllmd.front.error_reports import ErrorReports
@@ -100,7 +98,7 @@ class Haproxy:
         This is for an HAProxy whose folder was removed. It blocks, and raises OSError.
         """
         self._make_folder()
-        self._replace(CONFIG, "expected-error-after-the-folder-was-removed\n")
+        files.replace(self._folder / CONFIG, "expected-error-after-the-folder-was-removed\n")
 
     async def apply(self, routes: Iterable[Route]) -> None:
         """Makes HAProxy serve these routes, and waits for it if it is starting.
@@ -234,7 +232,9 @@ class Haproxy:
         own_socket = self._folder / LENDER.format(tag=worker.shape.tag)
         is_whole = not worker.stopping and await self._master.off_loop(own_socket.exists)
         if is_whole and worker.shape == rendered.shape:
-            await self._master.off_loop(lambda: self._store(rendered, entries))
+            # The worker has its orders, and a reload or a start writes the files before it begins.
+            with suppress(FrontError):
+                await self._master.off_loop(lambda: self._store(rendered, entries))
             return worker
         rendered = self._render(endpoints, without, _new_tag(), is_moving)
         await self._master.off_loop(lambda: self._store(rendered, entries))
@@ -288,7 +288,7 @@ class Haproxy:
         if self._totals != before:
             text = json.dumps(self._totals)
             with suppress(FrontError):  # a full disk must not hold up a drain
-                await self._master.off_loop(lambda: self._replace(_TOTALS, text))
+                await self._master.off_loop(lambda: files.replace(self._folder / _TOTALS, text))
         return totals.counts(self._totals, workers)
 
     def _render(
@@ -313,15 +313,16 @@ class Haproxy:
     def _make_folder(self) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         if not (edition := self._read(gateway.EDITION)):
-            self._replace(gateway.EDITION, edition := _new_tag())
+            files.replace(self._folder / gateway.EDITION, edition := _new_tag())
         self._edition, self._way = edition, gateway.way_to(self._folder)
 
     def _store(self, rendered: Config, entries: Mapping[str, str]) -> None:
         table = "".join(f"{key} {value}\n" for key, value in sorted(entries.items()))
-        files = {**_SCRIPTS, **rendered.certificates, MAP: table, CONFIG: rendered.text}
-        for name, text in files.items():
-            if not text or self._read(name) != text:
-                self._replace(name, text)
+        for name, text in {**_SCRIPTS, **rendered.certificates}.items():
+            if self._read(name) != text:
+                files.replace(self._folder / name, text)
+        files.update(self._folder / MAP, table)
+        files.update(self._folder / CONFIG, rendered.text)
 
     def _sweep(self, endpoints: Sequence[Endpoint], tags: Collection[str]) -> None:
         self._make_folder()
@@ -338,16 +339,6 @@ class Haproxy:
             return (self._folder / name).read_text(encoding="utf-8", errors="replace")
         except FileNotFoundError:
             return ""
-
-    def _replace(self, name: str, text: str) -> None:
-        descriptor, draft = tempfile.mkstemp(dir=self._folder, suffix=".draft")
-        try:
-            with open(descriptor, "w", encoding="utf-8") as file:
-                file.write(text)
-            os.replace(draft, self._folder / name)
-        except OSError:
-            os.unlink(draft)
-            raise
 
 
 async def _settled(attempt: Callable[[], Awaitable[T]], timeout: float) -> T:

@@ -131,6 +131,36 @@ def test_a_new_key_goes_to_the_version_that_a_rollback_chose(sim, with_key, then
     assert (sim.reload(only="web").error, running(sim, "web")) == (None, ["2"])
 
 
+@pytest.mark.parametrize(
+    ("edit", "names"),
+    [
+        ({"replicas": 3}, ["web-1", "web-2", "web-3"]),
+        ({"replicas": 1}, ["web-1"]),
+        ({}, ["web"]),
+        ({"replicas": 2, "front": 9001}, ["web-1", "web-2"]),
+    ],
+)
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_new_replicas_and_a_new_front_go_to_the_version_that_a_rollback_chose(
+    sim, edit, names, then
+):
+    def versions():
+        everyone = ("web", "web-1", "web-2", "web-3")
+        return {name: found for name in everyone if (found := running(sim, name))}
+
+    run(sim, web("--v=1", replicas=2))
+    sim.reload(web("--v=2", replicas=2))
+    sim.rollback("web")
+    sim.write(web("--v=2", **edit))
+    then(sim)
+    assert sim.reload().error is None
+    sim.sleep(5)
+    assert versions() == {name: ["1"] for name in names}
+    assert [route.port for route in sim.proxy.routes.values()] == [edit.get("front", 9000)]
+    assert all("held out until" in sim.shown(name)["drift"] for name in names)
+    assert (sim.reload(only="web").error, versions()) == (None, {name: ["2"] for name in names})
+
+
 def test_a_version_that_failed_is_tried_again_with_a_new_key(sim):
     run(sim, key_in_env(sim, 1, "sk-old-111111"))
     for key in ("sk-old-111111", "sk-new-222222"):

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Container, Iterable, Mapping
 
+from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.records import HeldOut
 from trtllmd.state.versions import version_of
@@ -19,13 +20,15 @@ def hold(
     """Returns the record that keeps these blueprints of these replica sets out."""
     members: dict[str, list[object]] = {name: [] for name in sets}
     for one in sorted(blueprints, key=lambda one: one.name):
-        if one.set_name in members:
+        # A rollback is of a version alone, whatever the number of replicas or the front.
+        if one.set_name in members and not (is_rollback and members[one.set_name]):
             image = one.survey.container.image.id if one.survey.container else None
             settings = one.settings
             files: object = one.survey.files
             if is_rollback:
                 masked = version_of(one, (), node_id)
-                settings, files = masked.settings, [masked.files, masked.plain_env_digest]
+                settings = masked.settings.served_as(SlotSettings(name=one.set_name))
+                files = [masked.files, masked.plain_env_digest]
             read = [one.survey.facts.resolved, image, one.survey.links, files]
             # Without the defaults, a release that adds a key does not make it another version.
             members[one.set_name].append([settings.model_dump(exclude_defaults=True), read])

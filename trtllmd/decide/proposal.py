@@ -43,8 +43,8 @@ class Draft:
     # Each of these slots restarts for the given reason, even if nothing about it has changed.
     restarts: Mapping[str, str] = field(default_factory=dict)
     drift: str | None = None  # This says why the draft differs from the config on disk.
-    # These slots were rolled back, and keep that version with the new secrets of the file.
-    rekeyed: Blueprints = field(default_factory=dict)
+    # These were rolled back, and keep that version with the file's secrets, replicas and front.
+    rolled_back: Blueprints = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
@@ -69,13 +69,13 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     """
     current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
     held = {name: one for one in holds for name in one.digests} if draft.on_disk else {}
-    rekeyed = {name: one for name, one in draft.rekeyed.items() if one.set_name in held}
+    earlier = {name: one for name, one in draft.rolled_back.items() if one.set_name in held}
+    left = {*leave, *held.keys() - {one.set_name for one in earlier.values()}}
 
     def is_ours(one: Blueprint) -> bool:
-        is_left = one.set_name in leave or (one.set_name in held and one.name not in rekeyed)
-        return not is_left and draft.only in (None, one.name, one.set_name)
+        return one.set_name not in left and draft.only in (None, one.name, one.set_name)
 
-    chosen = {name: one for name, one in {**draft.blueprints, **rekeyed}.items() if is_ours(one)}
+    chosen = {name: one for name, one in {**draft.blueprints, **earlier}.items() if is_ours(one)}
     others = {name: one for name, one in wanted.items() if not is_ours(one)}
     target = _placed(world, draft, others, chosen)
     ours = {name: one for name, one in (current | wanted | target).items() if is_ours(one)}
@@ -105,8 +105,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         if world.node.gateway:
             notes += _clients_lost(world.node.gateway, draft.on_disk.config.node.gateway)
     on_disk = {one.set_name for one in draft.blueprints.values()}
-    for name, one in {**wanted, **draft.blueprints}.items():
-        if one.set_name in held and _differs(wanted.get(name), draft.blueprints.get(name)):
+    for name, one in {**target, **draft.blueprints}.items():
+        if one.set_name in held and _differs(target.get(name), draft.blueprints.get(name)):
             drift[name] = held_out.drift_of(held[one.set_name], one.set_name, on_disk)
     if not draft.only:
         notes += (f"{n}: {held_out.drift_of(one, n, on_disk)}." for n, one in held.items())

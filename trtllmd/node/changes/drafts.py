@@ -99,7 +99,7 @@ class Drafts:
             n: "--force" if force else "a link" for n in named if force or self._drift.link(n)
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
-        draft = replace(draft, rekeyed={} if only else await self._rekeyed(plan.blueprints))
+        draft = replace(draft, rolled_back={} if only else await self._rolled_back(plan.blueprints))
         problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
         gateway = None if only else config.node.gateway
         problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
@@ -130,22 +130,26 @@ class Drafts:
         refuse_any(problems)
         return earlier
 
-    async def _rekeyed(self, on_disk: dict[str, Blueprint]) -> dict[str, Blueprint]:
-        """Returns the slots that were rolled back, with the secrets that the file has since got."""
-        rekeyed, node_id = dict[str, Blueprint](), self._plan.context().node_id
+    async def _rolled_back(self, on_disk: dict[str, Blueprint]) -> dict[str, Blueprint]:
+        """Returns the rolled-back sets whose secrets, replicas or front are new in the file."""
+        found, node_id = dict[str, Blueprint](), self._plan.context().node_id
         for held in self._plan.held_out:
             members = [one for one in on_disk.values() if one.set_name in held.digests]
-            if not (held.is_rollback and members and held_out.is_in(held, on_disk, node_id)):
+            present = [one for one in self._plan.wanted().values() if one.set_name in held.digests]
+            is_set_back = held.is_rollback and members and present
+            if not (is_set_back and held_out.is_in(held, on_disk, node_id)):
                 continue
-            old, new = self._plan.aim_of(members[0].name), members[0]
-            if old and (
+            old, new = present[0], members[0]
+            if (
                 secrets_of([old.settings], {}) != secrets_of([new.settings], {})
                 or changed_files(old.survey.files, new.survey.files)
+                or {one.name for one in present} != {one.name for one in members}
+                or old.settings.served_as(new.settings) != old.settings
             ):
                 version = version_of(old, self._secrets.certain, self._versions.salt)
                 with suppress(ConfigError, Refused):
-                    rekeyed |= await self._restored(members, version)
-        return rekeyed
+                    found |= await self._restored(members, version)
+        return found
 
     def _batch_of(self, draft: Draft) -> Batch:
         return propose(self._snapshots.take(), draft).batch

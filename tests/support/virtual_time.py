@@ -8,12 +8,14 @@ import threading
 
 from trtllmd.common import tasks, threads
 
+_MAX_TURNS = 50_000
+
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     """Patch `time.monotonic` with its `time`. Work in threads takes no time at all."""
 
     def __init__(self):
-        self._now = 1000.0
+        self._now, self._turns = 1000.0, 0
         self._ignored = set(threading.enumerate())
         super().__init__(_Selector(self._wait))
 
@@ -44,6 +46,8 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         if not (ready or self._ready):
             assert timeout is not None, "everything waits, and no timer is set"
             self._now += timeout
+        self._turns = self._turns + 1 if ready or self._ready else 0
+        assert self._turns < _MAX_TURNS, "something spins, and so the clock stands still"
         return ready
 
 

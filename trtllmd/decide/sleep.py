@@ -294,6 +294,8 @@ class Schedule:
         if self._is_only_tested(copy) and not is_extra:
             asked_since, is_extra = self._world.now, True
         stays_until = self._stays_until(copy)
+        # A slot that slept before its test had ended would only be woken for it again.
+        can_be_idle = (copy.is_serving or copy.lifecycle.needs_operator) and not demand.is_test
         return Contender(
             name=copy.slot,
             need=copy.blueprint.runtime().gpu_count,
@@ -309,9 +311,7 @@ class Schedule:
             is_leaving=not is_awake or (demand.closed_since is not None and stays_until < math.inf),
             stays_until=stays_until,
             idle_since=None if demand.is_busy else demand.last_active,
-            idle_limit=settings.on_demand.idle
-            if (copy.is_serving and not demand.is_test) or copy.lifecycle.needs_operator
-            else math.inf,
+            idle_limit=settings.on_demand.idle if can_be_idle else math.inf,
         )
 
     def _stays_until(self, copy: CopyView) -> float:

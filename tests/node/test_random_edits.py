@@ -2,10 +2,11 @@
 
 import os
 import random
+import signal
 
 import pytest
 
-from tests.support.scenes import PROBED, behind
+from tests.support.scenes import HANGS, PROBED, behind
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import NotFound, Refused
@@ -19,6 +20,7 @@ CHOICES = {
     "replicas": [None, 2],
     "kind": [
         {},
+        {"gpus": 2},
         {"standby": True},
         {"gpu_memory": "30GiB"},
         {"on_demand": SLEEPY},
@@ -26,6 +28,8 @@ CHOICES = {
         {"on_demand": SLEEPY | {"sleep": "checkpoint"}},
     ],
 }
+# Each flaw has the flags and the settings that bring it about.
+FLAWS = {"exits": (["--exit=1"], {}), "hangs": ([HANGS], {}), "absent": ([], {"workdir": "/none"})}
 
 
 class Operator:
@@ -39,11 +43,17 @@ class Operator:
 
     def slots(self):
         def one(port):
-            version = self.versions[port]
-            flags = ["--load=4", f"--v={version}", *(["--exit=1"] if "bad" in version else [])]
-            replicas, kind = self.models[port]["replicas"], self.models[port]["kind"]
-            flags += ["--small"] if "gpu_memory" in kind else []  # vLLM too is told its share.
-            return slot(*flags, front=port, health=PROBED, replicas=replicas, **kind)
+            model, version = self.models[port], self.versions[port]
+            flags, flawed = FLAWS.get(version.partition("-")[0], ([], {}))
+            # A change of its share is a new launch, as it is for vLLM.
+            flags = [
+                "--load=4",
+                f"--v={version}",
+                f"--gib={model['kind'].get('gpu_memory')}",
+                *flags,
+            ]
+            usual = {"health": PROBED, "start_timeout": 20, "replicas": model["replicas"]}
+            return slot(*flags, front=port, **usual, **model["kind"], **flawed)
 
         return {self.name(port): one(port) for port in PORTS}
 
@@ -51,8 +61,8 @@ class Operator:
         port = self.random.choice([*PORTS, PORTS[0]])
         if self.random.random() < 0.7:
             self.edit(port, number)
-        steps = [self.reload, self.reboot] * 3 + [self.respawn, self.roll_back, self.request]
-        step = self.random.choice(steps)
+        others = [self.respawn, self.roll_back, self.abort, self.request, self.kill]
+        step = self.random.choice([self.reload] * 5 + [self.reboot] * 3 + others)
         print(f"{self.sim.now:.1f} {step.__name__} {port}", self.versions[port], self.models[port])
         step(port)
         self.sim.sleep(self.random.choice([0.01, 1, 3, 6, 30]))
@@ -61,7 +71,8 @@ class Operator:
         for key, choices in CHOICES.items():
             if self.random.random() < 0.4:
                 self.models[port][key] = self.random.choice(choices)
-        self.versions[port] = self.random.choice([self.versions[port], f"{number}", f"bad{number}"])
+        flawed = f"{self.random.choice([*FLAWS, 'exits'])}-{number}"
+        self.versions[port] = self.random.choice([self.versions[port], f"{number}", flawed])
         self.sim.write(self.slots())
 
     def reload(self, _):
@@ -75,6 +86,13 @@ class Operator:
 
     def roll_back(self, port):
         self.in_background(self.sim.begin_rollback(self.name(port)))
+
+    def abort(self, port):
+        self.in_background(self.sim.begin_abort(self.name(port)))
+
+    def kill(self, port):
+        if groups := [one for one in self.sim.backend.servers() if str(port) in one.spec.label]:
+            self.random.choice(groups).exit(-signal.SIGKILL)
 
     def request(self, port):
         self.sim.proxy.request(self.route(port).name)
@@ -101,10 +119,12 @@ class Operator:
         self.sim.sleep(150)
         assert [name for name, goal in self.sim.node.plan.goals.items() if goal.is_under_way] == []
         for port in PORTS:
-            assert not any("bad" in version for version in self.answers(port))
+            assert not any("-" in version for version in self.answers(port))
 
     def mend(self):
         self.versions = dict.fromkeys(PORTS, "last")
+        for model in self.models.values():
+            model["kind"] = {}  # It may have asked for more GPUs than there are.
         assert self.sim.reload(self.slots()).error is None
         assert [self.answers(port) for port in PORTS] == [{"last"}] * len(PORTS)
         assert {one.blueprint.set_name for one in self.sim.node.slots} == self.slots().keys()

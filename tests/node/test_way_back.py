@@ -157,6 +157,28 @@ def test_a_boot_keeps_a_rename_that_works_and_never_starts_the_old_name(sim, set
     assert len(numbers(sim, "new")) == (1 if "front" in settings else 2)
 
 
+@pytest.mark.parametrize("edit", [{"replicas": 2}, {"name": "new"}])
+def test_a_boot_starts_the_old_slot_if_one_of_another_name_lacks_a_file(sim, edit):
+    run(sim, web("--v=1"))
+    sim.write(web("--v=2", workdir="/none", **edit))
+    sim.reboot()
+    sim.sleep(200)
+    assert (sim.states(), running(sim, "web")) == ({"web": "ready"}, ["1"])
+
+
+def test_a_sleeper_whose_test_is_held_up_waits_and_does_not_go_round_in_circles(sim):
+    serve_as_old(sim, {"on_demand": {"idle": "20s"}}, 1)
+    sim.sleep(100)
+    sim.backend.obstacles["old"] = "port 8000 is held by pid 1 (nc)"
+    told = len(sim.events())
+    sim.reload(web("--v=2", name="old", on_demand={"idle": "20s"}))
+    sim.sleep(100)
+    assert sim.state("old") == "waiting" and len(sim.events()) < told + 10
+    sim.backend.obstacles.clear()
+    sim.sleep(100)
+    assert (sim.state("old"), len(numbers(sim, "old"))) == ("sleeping", 2)
+
+
 def test_a_rename_at_a_boot_costs_no_other_set_its_way_back(sim):
     run(sim, web("--v=1") | web(name="old", front=9001))
     sim.write(web("--v=2", "--exit=1", replicas=2) | web(name="new", front=9001))

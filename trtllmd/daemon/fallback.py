@@ -52,13 +52,17 @@ def find(config_path: str, state_dir: str) -> Fallback | None:
     return None
 
 
-def is_edited(stored: Fallback, slot: SlotSettings, salt: str) -> bool:
-    """Says whether the slot ran last with other settings."""
-    old = stored.slots.get(slot.name)
-    if old is None:
-        return False
-    new = changed(slot, env_file_values={}, env_file_is_unread=old.env_file_is_unread)
-    return new != unsealed(old, _by_digest(secrets_of([slot], os.environ), salt))
+def replaced_by(stored: Fallback, slot: SlotSettings, salt: str) -> list[str]:
+    """Returns the slots of the same replica set that ran last with other settings than it has."""
+    secrets = _by_digest(secrets_of([slot], os.environ), salt)
+
+    def is_edited(old: SlotSettings) -> bool:
+        new = changed(slot, name=old.name, replica_set=old.replica_set)
+        new = changed(new, env_file_values={}, env_file_is_unread=old.env_file_is_unread)
+        return new != unsealed(old, secrets)
+
+    members = (old for old in stored.slots.values() if old.set_name == slot.set_name)
+    return [old.name for old in members if is_edited(old)]
 
 
 def restore(stored: Fallback, state: NodeState) -> tuple[Config, list[str]]:

@@ -88,9 +88,9 @@ def _unless_it_costs_servers(start: Start, config: Config) -> Start:
         for name, gap in config.missing(stored.slots, found.state.origins).items()
     }
     lost |= {
-        name: problem
+        old: problem
         for name, problem in start.absent.items()
-        if fallback.is_edited(stored, config.slots[name], found.state.salt)
+        for old in fallback.replaced_by(stored, config.slots[name], found.state.salt)
     }
     if lost:
         refusal = tuple(dict.fromkeys(lost.values()))

@@ -164,6 +164,7 @@ def test_a_boot_starts_the_old_slot_if_one_of_another_name_lacks_a_file(sim, edi
     sim.reboot()
     sim.sleep(200)
     assert (sim.states(), running(sim, "web")) == ({"web": "ready"}, ["1"])
+    assert sim.node.reloader.was_refused
 
 
 def test_a_sleeper_whose_test_is_held_up_waits_and_does_not_go_round_in_circles(sim):

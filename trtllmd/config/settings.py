@@ -440,6 +440,11 @@ class SlotSettings(Record):
         return {key: port for key, port in ports.items() if port}
 
     @property
+    def addresses(self) -> set[int | str]:
+        """Returns what clients reach the slot by: its front's ports, and its gateway names."""
+        return {*self.front_ports.values(), *self.gateway_names}
+
+    @property
     def gateway_names(self) -> Words:
         """Returns the names that the config gives it at the gateway, if that offers it."""
         if not (self.front and self.front.gateway_port):

@@ -53,7 +53,7 @@ def find(config_path: str, state_dir: str) -> Fallback | None:
 
 
 def replaced_by(stored: Fallback, slot: SlotSettings, salt: str) -> list[str]:
-    """Returns the slots of the same replica set that ran last with other settings than it has."""
+    """Returns the slots that ran last in this one's set or at its address, with other settings."""
     secrets = _by_digest(secrets_of([slot], os.environ), salt)
 
     def is_edited(old: SlotSettings) -> bool:
@@ -61,8 +61,10 @@ def replaced_by(stored: Fallback, slot: SlotSettings, salt: str) -> list[str]:
         new = changed(new, env_file_values={}, env_file_is_unread=old.env_file_is_unread)
         return new != unsealed(old, secrets)
 
-    members = (old for old in stored.slots.values() if old.set_name == slot.set_name)
-    return [old.name for old in members if is_edited(old)]
+    def is_forerunner(old: SlotSettings) -> bool:
+        return old.set_name == slot.set_name or not old.addresses.isdisjoint(slot.addresses)
+
+    return [old.name for old in stored.slots.values() if is_forerunner(old) and is_edited(old)]
 
 
 def restore(stored: Fallback, state: NodeState) -> tuple[Config, list[str]]:

@@ -110,7 +110,7 @@ class LastGood:
         placed = self._placed(staying | gone, keeping=staying)
 
         def must_prove_itself(new: Blueprint) -> bool:
-            is_heir = addresses_of({new.name: new}) & addresses_of({**gone})
+            is_heir = new.settings.addresses & addresses_of({**gone})
             is_wanted = new.settings.autostart and new.name not in self._state.stopped
             return is_wanted and bool(is_heir or not new.settings.on_demand)
 

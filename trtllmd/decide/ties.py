@@ -44,7 +44,4 @@ def _is_anothers(slot: str, claim: Claim) -> bool:
 
 
 def addresses_of(batch: Batch) -> set[int | str]:
-    """Returns what clients reach these slots by: their fronts' ports, and their gateway names."""
-    slots = [one.settings for one in batch.values() if one]
-    ports = {port for one in slots for port in one.front_ports.values()}
-    return ports | {name for one in slots for name in one.gateway_names}
+    return {address for one in batch.values() if one for address in one.settings.addresses}

@@ -29,5 +29,7 @@ def suggest(word: str, choices: list[str]) -> str:
     import difflib  # Imported here, so that only errors pay for it.
 
     lowered = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word.lower()[:100], lowered, n=1)
+    close = difflib.get_close_matches(word.lower()[:100], lowered)
+    # To difflib, two swapped letters are further off than a lost one.
+    close.sort(key=lambda choice: sorted(choice) != sorted(word.lower()))
     return f" Did you mean {lowered[close[0]]}?" if close else ""

@@ -83,6 +83,9 @@ def test_only_a_reload_takes_a_newer_commit_and_a_rollback_undoes_it(sim, hub, f
     assert loaded(sim) == first
     assert "held out" in sim.reload().proposal.notes[-1]
     assert loaded(sim) == first
+    hub.is_down = True
+    assert f"Commit {newer[:12]}, which is in the cache, counts" in sim.reload().proposal.notes[0]
+    assert loaded(sim) == first
 
 
 def test_a_pull_is_only_drift_through_a_reboot_and_a_reload_then_needs_no_hub(sim, hub, first):

@@ -78,7 +78,7 @@ def hub_problems(
         if isinstance(error, Offline):
             return []
         severity = Severity.WARNING
-        outlook = f"The slot runs commit {pin.commit[:12]}, which is in the cache."
+        outlook = f"Commit {pin.commit[:12]}, which is in the cache, counts as the newest."
     elif error.is_refusal:
         severity, outlook = Severity.ABSENT, ""
     elif running and (pin or running.survey.facts.hub or _is_other_model(running, slot)):

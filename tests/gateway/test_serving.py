@@ -231,6 +231,18 @@ def test_a_disk_that_takes_no_body_fails_no_request(node, gateway, mounts, how):
         assert (reply.status, reply.json.get("digest")) == (200, digest(body % b"org/a"))
 
 
+def test_a_server_that_starts_on_a_full_runtime_dir_gets_its_requests(node, gateway, mounts):
+    mounts.small(node.runtime_dir)
+    node.write({"a": upstream.slot("org/a", on_demand=True)})
+    node.socket = f"/proc/{node.spawn(prefix=mounts.prefix).pid}/root{node.socket}"
+    gateway.wait()
+    with mounts.full(node.runtime_dir):
+        assert gateway.chat("a")["model"] == "org/a"
+        os.kill(pid := node.slot("a")["pid"], signal.SIGKILL)
+        node.wait_state("a", "ready", other_than_pid=pid)
+        assert gateway.chat("a")["model"] == "org/a"
+
+
 def test_a_request_that_waits_counts_once_and_is_dropped_when_its_client_leaves(node, gateway):
     gate = node.gate()
     wrapper = ["sh", "-c", f'until [ -e {gate} ]; do sleep 0.05; done; exec "$@"', "sh"]

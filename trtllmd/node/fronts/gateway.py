@@ -12,6 +12,7 @@ from weakref import WeakSet
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first
 from trtllmd.config.settings import GatewaySettings, SlotSettings
+from trtllmd.front import files
 from trtllmd.front.endpoints import Address
 from trtllmd.front.gateway import HOLD, ROUTE
 from trtllmd.front.routes import Route, Server
@@ -24,7 +25,6 @@ from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.slot import Slot
 from trtllmd.slot.stand_in import api_prefix, list_path, remembered_list
-from trtllmd.state.files import write_atomic
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.paths import Paths
 from trtllmd.state.store import Store
@@ -194,12 +194,8 @@ class Gateway:
             await asyncio.sleep(pause)
 
     def _write(self, text: str) -> None:
-        path = self._paths.front_folder / TABLE
-        with suppress(FileNotFoundError):
-            if path.read_text() == text:
-                return
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        write_atomic(path, text)
+        self._paths.front_folder.mkdir(mode=0o700, exist_ok=True)
+        files.update(self._paths.front_folder / TABLE, text)
 
 
 def _ids(listing: str) -> list[str]:

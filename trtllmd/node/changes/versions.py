@@ -1,7 +1,6 @@
 """The last versions of each replica set that served. The only writer of their files."""
 
 import time
-from dataclasses import dataclass, field
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -28,13 +27,12 @@ class Author(NamedTuple):
     uid: int | None = None
 
 
-@dataclass
-class _Proven:
+class _Proven(NamedTuple):
     """What a slot has last proved."""
 
     blueprint: Blueprint
     has_inferred: bool
-    is_noted: bool = field(default=False, compare=False)
+    is_noted: bool = False
 
 
 class Versions:
@@ -107,13 +105,13 @@ class Versions:
         proof, name = slot.active.proof, slot.blueprint.set_name
         is_proven = proof.has_passed or (proof.rejects_probe and not self.of(name))
         now = _Proven(slot.current, bool(slot.launch and slot.launch.has_inferred))
-        if is_proven and slot.phase in SERVING and self._proven.get(slot) != now:
-            self._proven[slot] = now
         seen = self._proven.get(slot)
+        if is_proven and slot.phase in SERVING and seen != now._replace(is_noted=True):
+            seen = self._proven[slot] = now
         if seen is None or slot.leaving or name in self._plan.goals:
             return
         if (author or not seen.is_noted) and is_same_version(seen.blueprint, slot.current):
-            seen.is_noted = True
+            self._proven[slot] = seen._replace(is_noted=True)
             self._add(seen.blueprint, seen.has_inferred, author or Author())
 
     def must_infer(self, blueprint: Blueprint) -> bool:

@@ -110,6 +110,24 @@ def test_a_rename_to_a_broken_sleeper_goes_back_though_the_old_slot_was_restarti
     assert (sim.states(), running(sim, "old")) == ({"old": "ready"}, ["1"])
 
 
+def test_a_second_rename_to_a_broken_sleeper_goes_back_though_the_old_slot_is_gone(sim):
+    run(sim, web("--v=1", name="old"), virtual_gpus=1)
+    sim.begin_reload(web("--v=2", name="new"))
+    sim.sleep(10)
+    assert "did not come up" in sim.reload(on_demand("a", "--v=3", "--exit=1")).error
+    assert (sim.states(), running(sim, "old")) == ({"old": "ready"}, ["1"])
+
+
+def test_a_crash_on_the_way_back_from_a_rename_leaves_the_front_to_the_old_slot(sim):
+    run(sim, web("--v=1", name="old"), virtual_gpus=2)
+    sim.write(web("--v=2", "--exit=1", name="new", replicas=2))
+    sim.reboot()
+    sim.until(lambda: running(sim, "old"))
+    sim.group("old").exit(1)
+    sim.sleep(100)
+    assert (sim.states(), behind(sim)) == ({"old": "ready"}, ["1"])
+
+
 def test_a_sleeper_that_is_only_renamed_sleeps_on(sim):
     begin(sim, on_demand("a", "--v=1"), 1)
     served(sim, "a")

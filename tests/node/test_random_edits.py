@@ -138,8 +138,12 @@ def test_no_edit_costs_a_front_its_server(sim, seed):
     sim.patience, sim.backend.free_memory = 300, lambda: 2**40
     sim.run(operator.slots(), virtual_gpus=operator.random.choice([4, 5, 8]))
     sim.sleep(5)
-    for number in range(1, STEPS + 1):
-        operator.step(number)
-        if number % CHECK_EVERY == 0:
-            operator.check()
-    operator.mend()
+    try:
+        for number in range(1, STEPS + 1):
+            operator.step(number)
+            if number % CHECK_EVERY == 0:
+                operator.check()
+        operator.mend()
+    finally:  # pytest shows this only for a test that failed
+        print(*(f"{one.slot}: {one.message}" for one in sim.node.events.entries), sep="\n")
+        print(sim.states(), sim.node.plan.drift, *sim.proxy.routes.values(), sep="\n")

@@ -227,7 +227,9 @@ class Rollout:
         """Returns one step that changes all the slots whose change stops no server."""
         slots: dict[str, None] = {}
         for slot in self._left:
-            if slot not in slots and self._aim[slot] and not self._takes_way_back(slot):
+            # A slot that a failed change has added must not outlast a setback on the way back.
+            is_due = self._aim[slot] or self._goal_of[slot].stage == "back"
+            if slot not in slots and is_due and not self._takes_way_back(slot):
                 step = self._with_holders(slot)
                 if not (self._servers_in(step) or any(map(self._world.candidate, step))):
                     slots |= dict.fromkeys(step)
@@ -273,22 +275,23 @@ class Rollout:
     def _inherits_front(self, slot: str) -> bool:
         goal = self._goal_of[slot]
         gained = addresses_of({slot: goal.target[slot]}) - addresses_of({slot: goal.good[slot]})
-        return bool(gained) and any(
-            (copy.is_serving or self._is_other_version(slot, copy))
-            and gained & addresses_of({name: giver.good[name]})
-            for name, giver in self._goal_of.items()
+        return any(
+            self._is_worth_keeping(name, slot)
+            for name, giver in (self._goal_of.items() if gained else ())
+            if gained & addresses_of({name: giver.good[name]})
             if not gained & addresses_of({name: giver.target[name]})
-            for copy in self._world.slots.get(name, ())[:1]
         )
 
-    def _is_other_version(self, slot: str, giver: CopyView) -> bool:
-        """Says whether the slot would put another version in the place of one that has served.
+    def _is_worth_keeping(self, giver: str, heir: str) -> bool:
+        """Says whether the giver serves, or has served with another version than its heir has.
 
-        That can't be left untested until later, as the way back is lost with the giver's name.
+        The heir then can't be left untested, as the way back is lost with the giver's name.
         """
-        goal = self._goal_of[giver.slot]
-        old, new = goal.good[giver.slot], self._aim[slot]
-        if not (old and new and goal.has_served and giver.lifecycle.wanted):
+        goal, active = self._goal_of[giver], self._world.active(giver)
+        if any(copy.is_serving for copy in self._world.slots.get(giver, ())[:1]):
+            return True
+        old, new = goal.good[giver], self._aim[heir]
+        if not (old and new and goal.has_served) or (active and active.is_stopped):
             return False
         renamed = changed(new.settings, name=old.name, replica_set=old.settings.replica_set)
         return not is_same_version(old, changed(new, settings=renamed))

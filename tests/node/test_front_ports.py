@@ -128,6 +128,16 @@ def test_a_crash_on_the_way_back_from_a_rename_leaves_the_front_to_the_old_slot(
     assert (sim.states(), behind(sim)) == ({"old": "ready"}, ["1"])
 
 
+@pytest.mark.parametrize("edit", [{"name": "old", "replicas": 1}, {"name": "new"}])
+def test_requests_wait_while_the_fronts_next_slot_is_still_to_be_added(sim, edit):
+    run(sim, web("--v=1", name="old", gpus=[0]) | web(name="b", front=9001, gpus=[1]))
+    sim.group("old").exit(1)
+    sim.sleep(5)
+    added = web(name="c", front=9002, gpus=[0], ports={"http": 8500})
+    assert sim.reload(added | web("--v=2", gpus=[1], **edit)).error is None
+    assert never_refuses(sim)
+
+
 def test_a_sleeper_that_is_only_renamed_sleeps_on(sim):
     begin(sim, on_demand("a", "--v=1"), 1)
     served(sim, "a")

@@ -65,7 +65,11 @@ class Operator:
         step = self.random.choice([self.reload] * 5 + [self.reboot] * 3 + others)
         print(f"{self.sim.now:.1f} {step.__name__} {port}", self.versions[port], self.models[port])
         step(port)
-        self.sim.sleep(self.random.choice([0.01, 1, 3, 6, 30]))
+        self.sim.sleep(0.01)
+        told = len(self.sim.proxy.tables) - 1
+        self.sim.sleep(self.random.choice([0, 1, 3, 6, 30]))
+        for _, table in self.sim.proxy.tables[told:]:
+            assert {route.port for route in table.values() if route.holds} == {*PORTS}
 
     def edit(self, port, number):
         for key, choices in CHOICES.items():

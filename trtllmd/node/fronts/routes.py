@@ -142,15 +142,21 @@ def route_of(
         grpc_port=settings.grpc_port,
         hold=settings.hold,
         servers=tuple(_server(slot.launch) for slot in chosen if slot.launch),
-        holds=bool(coming)
-        or not members
-        or any(s.lifecycle.finished for s in staying if front.goal),
+        holds=bool(coming) or not members or _is_due_in_change(front, staying),
         reason=reason,
         retry_after=retry_after,
         stand_in=stand_in_for(members),
         closed=frozenset(group for slot in members for group in slot.closed_routes),
         is_offered=settings.gateway_port is not None,
     )
+
+
+def _is_due_in_change(front: Front, staying: list[Slot]) -> bool:
+    """Says whether a change has yet to add the front's slots, or will start one that has exited."""
+    if front.goal is None:
+        return False
+    has_successors = len(front.sets) > 1 or any(front.goal.aim.values())
+    return any(slot.lifecycle.finished for slot in staying) if staying else has_successors
 
 
 def _server(launch: Launch) -> Server:

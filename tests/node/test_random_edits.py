@@ -21,6 +21,7 @@ CHOICES = {
     "kind": [
         {},
         {"gpus": 2},
+        {"gpus": [1]},
         {"standby": True},
         {"gpu_memory": "30GiB"},
         {"on_demand": SLEEPY},
@@ -61,7 +62,7 @@ class Operator:
         port = self.random.choice([*PORTS, PORTS[0]])
         if self.random.random() < 0.7:
             self.edit(port, number)
-        others = [self.respawn, self.roll_back, self.abort, self.request, self.kill]
+        others = [self.respawn, self.roll_back, self.abort, self.request, self.kill, self.cordon]
         step = self.random.choice([self.reload] * 5 + [self.reboot] * 3 + others)
         print(f"{self.sim.now:.1f} {step.__name__} {port}", self.versions[port], self.models[port])
         step(port)
@@ -98,6 +99,9 @@ class Operator:
         if groups := [one for one in self.sim.backend.servers() if str(port) in one.spec.label]:
             self.random.choice(groups).exit(-signal.SIGKILL)
 
+    def cordon(self, _):
+        self.in_background(self.sim.begin_cordon(self.random.randrange(3), drain=True))
+
     def request(self, port):
         self.sim.proxy.request(self.route(port).name)
 
@@ -120,15 +124,18 @@ class Operator:
         return set(behind(self.sim, port=port))
 
     def check(self):
+        node = self.sim.node
+        for uuid in list(node.gpus.cordons):
+            self.sim.wait(node.commands.uncordon(node.gpus.find(uuid), 0))
         self.sim.sleep(150)
-        assert [name for name, goal in self.sim.node.plan.goals.items() if goal.is_under_way] == []
+        assert [name for name, goal in node.plan.goals.items() if goal.is_under_way] == []
         for port in PORTS:
             assert not any("-" in version for version in self.answers(port))
 
     def mend(self):
         self.versions = dict.fromkeys(PORTS, "last")
         for model in self.models.values():
-            model["kind"] = {}  # It may have asked for more GPUs than there are.
+            model["kind"] = {}  # It may have asked for GPUs that it can't have.
         assert self.sim.reload(self.slots()).error is None
         assert [self.answers(port) for port in PORTS] == [{"last"}] * len(PORTS)
         assert {one.blueprint.set_name for one in self.sim.node.slots} == self.slots().keys()

@@ -180,6 +180,22 @@ def test_a_sleeper_whose_test_is_held_up_waits_and_does_not_go_round_in_circles(
     assert (sim.state("old"), len(numbers(sim, "old"))) == ("sleeping", 2)
 
 
+def test_a_boot_brings_back_the_whole_set_that_a_failed_change_went_back_to(sim):
+    run(sim, web("--v=1", gpus=2))
+    assert sim.reload(web("--v=2", "--exit=1", replicas=8)).error
+    sim.reboot()
+    sim.sleep(200)
+    assert (sim.states(), running(sim, "web")) == ({"web": "ready"}, ["1"])
+
+
+def test_a_boot_finds_a_way_back_other_gpus_if_its_own_are_pinned_now(sim):
+    run(sim, web("--v=1"))
+    sim.write(web("--v=2", "--exit=1", gpus=2) | web(name="other", front=9001, gpus=[0]))
+    sim.reboot()
+    sim.sleep(200)
+    assert (running(sim, "web"), sim.gpus("other")) == (["1"], [0])
+
+
 def test_a_rename_at_a_boot_costs_no_other_set_its_way_back(sim):
     run(sim, web("--v=1") | web(name="old", front=9001))
     sim.write(web("--v=2", "--exit=1", replicas=2) | web(name="new", front=9001))

@@ -56,23 +56,33 @@ class LastGood:
 
     def _without(self, held: HeldOut, plan: InForce) -> InForce:
         """Returns the plan with the held-out sets as they were before that change."""
-        blueprints, drift, on_disk = plan.blueprints, dict(plan.drift), _sets_of(plan.blueprints)
+        on_disk, drift, earlier = _sets_of(plan.blueprints), dict(plan.drift), Blueprints()
         for name in held.digests:
-            members, kept = on_disk.get(name, {}), self._versions.get(name, ())
-            earlier: Blueprints = {}
-            if members and kept:
-                # A change that only renewed a secret is not undone by an older version.
-                kept = kept if held.is_rollback else kept[:1]
-                if good := next((one for one in kept if not self._is_same(one, members)), None):
-                    earlier = self._restored(good, members)
-            else:  # The change has added or removed the set.
-                blueprints = {slot: one for slot, one in blueprints.items() if slot not in members}
-                earlier = self._as_last_run.get(name, {})
-                if earlier and kept:
-                    earlier = self._restored(kept[0], earlier)
-            blueprints = blueprints | earlier
-            drift |= dict.fromkeys(earlier, held_out.drift_of(held, name, on_disk))
-        return changed(plan, blueprints=self._placed(blueprints), drift=drift)
+            earlier |= (members := self._before(held, name, on_disk.get(name, {})))
+            if members != on_disk.get(name):
+                drift |= dict.fromkeys(members, held_out.drift_of(held, name, on_disk))
+        staying = {
+            slot: one
+            for slot, one in plan.blueprints.items()
+            if slot in earlier or one.set_name not in held.digests
+        }
+        return changed(plan, blueprints=self._placed(staying, earlier), drift=drift)
+
+    def _before(self, held: HeldOut, name: str, on_disk: Blueprints) -> Blueprints:
+        """Returns the slots of one held-out set as they were before that change."""
+        kept = self._versions.get(name, ())
+        if not (on_disk and kept):  # The change has added or removed the set.
+            ran = self._as_last_run.get(name, {})
+            return self._restored(kept[0], ran) if ran and kept else ran
+        # A change that only renewed a secret is not undone by an older version.
+        kept = kept if held.is_rollback else kept[:1]
+        if not (good := next((one for one in kept if not self._is_same(one, on_disk)), None)):
+            return on_disk
+        # The replicas and the way to sleep of a failed change may not suit the last good version.
+        with suppress(ConfigError, Refused):
+            if not held.is_rollback and name in self._as_last_run:
+                return self._restored(good, self._as_last_run[name])
+        return self._restored(good, on_disk)
 
     def _untested(self, blueprints: Blueprints) -> dict[str, Goal]:
         """Returns a goal for each version that has never served, so it goes back if it fails."""
@@ -83,7 +93,7 @@ class LastGood:
                 continue
             with suppress(*_NOT_TO_BE_HAD):
                 earlier = Call(name, partial(self._restored, kept[0], members)).result()
-                placed = self._placed(blueprints | earlier)
+                placed = self._placed(blueprints, earlier)
                 good = {slot: placed[slot] for slot in members}
                 tried = Goal(target={**members}, good={**good}, has_served=True, how="start")
                 if goal := goals.untested(tried):
@@ -107,7 +117,7 @@ class LastGood:
             return {}
         staying = {slot: one for slot, one in blueprints.items() if one.set_name not in added}
         gone = {slot: one for members in removed.values() for slot, one in members.items()}
-        placed = self._placed(staying | gone, keeping=staying)
+        placed = self._placed(staying, gone)
 
         def must_prove_itself(new: Blueprint) -> bool:
             is_heir = new.settings.addresses & addresses_of({**gone})
@@ -146,13 +156,14 @@ class LastGood:
         refuse_any(problems)
         return earlier
 
-    def _placed(self, blueprints: Blueprints, keeping: Blueprints | None = None) -> Blueprints:
-        """Allocates for these blueprints. The slots in `keeping` stay where they are."""
-        places = {slot: one.assignment for slot, one in (keeping or {}).items()}
-        context = replace(self._context, previous={**self._context.previous, **places})
-        plan = replan(blueprints, self._node, context)
-        refuse_any(problem for problem in plan.problems if problem.severity is Severity.ERROR)
-        return plan.blueprints
+    def _placed(self, staying: Blueprints, earlier: Blueprints) -> Blueprints:
+        """Returns both, with the `earlier` slots where they ran, or else wherever they fit."""
+        places = {slot: one.assignment for slot, one in staying.items() if slot not in earlier}
+        for previous in ({**self._context.previous, **places}, places):
+            plan = replan(staying | earlier, self._node, replace(self._context, previous=previous))
+            if not (errors := [one for one in plan.problems if one.severity is Severity.ERROR]):
+                return plan.blueprints
+        raise ConfigError(errors)
 
 
 def _sets_of(blueprints: Blueprints) -> dict[str, Blueprints]:

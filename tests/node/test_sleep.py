@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.scenes import begin, by_hand, on_demand, served
+from tests.support.scenes import begin, by_hand, on_demand, served, web
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import Refused
@@ -183,6 +183,20 @@ def test_replicas_wake_together_only_where_gpus_are_free(sim):
     served(sim, "a")
     sim.sleep(15)
     assert awake(sim) == "a-1a-2b"
+
+
+def test_a_checkpoint_is_never_restored_on_a_gpu_that_a_reload_gave_away(sim, driver):
+    sleeper = on_demand("a", sleep="checkpoint")
+    begin(sim, sleeper, 2)
+    served(sim, "a")
+    [home] = sim.gpus("a")
+    by_hand(sim, "a", False)
+    sim.cordon(1 - home)
+    assert sim.reload(sleeper | web(front=9005)).error is None
+    sim.wait(sim.node.commands.uncordon(sim.node.gpus.find(str(1 - home)), 0))
+    served(sim, "a")
+    assert [gpu.index for gpu in sim.group("a").spec.resources.assignment.gpus] == [1 - home]
+    assert sim.gpus("web") == [home]
 
 
 def test_checkpoints_take_turns_with_the_same_processes(sim, driver):

@@ -190,10 +190,10 @@ class Schedule:
         if copy.phase is Phase.SUSPENDED and not self._may_resume(copy):
             return None
         is_test = self._is_only_tested(copy)
+        if copy.phase is Phase.SUSPENDED and set(uuids) != copy.current.assignment.gpu_ids:
+            return Restart(copy.slot, "it gave up its checkpoint, to wake on another GPU")
         if set(uuids) == old.assignment.gpu_ids:
             return Wake(old, is_test)
-        if copy.phase is Phase.SUSPENDED:
-            return Restart(copy.slot, "it gave up its checkpoint, to wake on another GPU")
         gpus = sorted((world.pool.devices[uuid] for uuid in uuids), key=lambda gpu: gpu.index or 0)
         there = changed(old.assignment, gpus=tuple(gpus))
         context = replace(world.context, previous={old.name: there})
@@ -296,11 +296,13 @@ class Schedule:
         stays_until = self._stays_until(copy)
         # A slot that slept before its test had ended would only be woken for it again.
         can_be_idle = (copy.is_serving or copy.lifecycle.needs_operator) and not demand.is_test
+        # A plan that found no place for the slot may name other GPUs than its checkpoint needs.
+        home = copy.current if copy.phase is Phase.SUSPENDED else copy.blueprint
         return Contender(
             name=copy.slot,
             need=copy.blueprint.runtime().gpu_count,
             holds=holds,
-            home=tuple(gpu.uuid for gpu in copy.blueprint.assignment.gpus),
+            home=tuple(gpu.uuid for gpu in home.assignment.gpus),
             memory=_memory_in_turn(copy) if holds else memory_of(copy.blueprint.assignment),
             is_pinned=settings.has_pinned_gpus,
             shuns=self._shunned_by(copy),

@@ -196,6 +196,39 @@ def test_a_boot_finds_a_way_back_other_gpus_if_its_own_are_pinned_now(sim):
     assert (running(sim, "web"), sim.gpus("other")) == (["1"], [0])
 
 
+@pytest.mark.parametrize(
+    ("good", "edit"),
+    [
+        ({"gpus": [1]}, {"replicas": 2}),
+        ({"gpus": 2}, {"replicas": 8}),
+        ({"gpus": 2}, {"on_demand": {"sleep": "checkpoint"}}),
+    ],
+)
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_boot_keeps_a_way_back_that_does_not_suit_the_new_file(
+    sim, driver, good, edit, is_broken
+):
+    run(sim, web("--v=1", **good))
+    sim.write(web("--v=2", *["--exit=1"] * is_broken, **edit))
+    for _ in range(2):
+        sim.reboot()
+        sim.sleep(200)
+        assert set(sim.states().values()) <= {"ready", "sleeping"} and not sim.node.plan.goals
+        assert sim.backend.groups[-1].flags["v"] == ("1" if is_broken else "2")
+
+
+@pytest.mark.parametrize("name", ["a", "new"])
+@pytest.mark.parametrize("edit", [{"replicas": 2}, {"gpus": [2]}])
+def test_two_ways_back_at_a_boot_get_different_gpus(sim, name, edit):
+    run(sim, web("--v=1", name="a") | web("--v=1", name="b", front=9001), virtual_gpus=4)
+    first = web("--v=2", "--exit=1", name=name, gpus=[3])
+    sim.write(first | web("--v=2", "--exit=1", name="b", front=9001, **edit))
+    sim.reboot()
+    sim.sleep(200)
+    assert set(sim.states().values()) == {"ready"} and "a" in sim.states()
+    assert {group.flags["v"] for group in sim.backend.servers()} == {"1"}
+
+
 def test_a_rename_at_a_boot_costs_no_other_set_its_way_back(sim):
     run(sim, web("--v=1") | web(name="old", front=9001))
     sim.write(web("--v=2", "--exit=1", replicas=2) | web(name="new", front=9001))

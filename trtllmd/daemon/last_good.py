@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 
+from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Severity
 from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.record import changed
@@ -46,13 +47,7 @@ class LastGood:
                     plan = Call(names, partial(self._without, held, plan)).result()
                 except _NOT_TO_BE_HAD as why:
                     notes.append(f"{names} starts as the config says, though {held.reason}: {why}")
-        ways_back = self._untested(plan.blueprints)
-        on_disk, served = {*_sets_of(plan.blueprints)}, {*self._versions}
-        if on_disk - served and served - on_disk:
-            with suppress(*_NOT_TO_BE_HAD):
-                finding = Call(self._config_path, partial(self._replacements, plan.blueprints))
-                ways_back |= finding.result()
-        return changed(plan, goals=ways_back), notes
+        return changed(plan, goals=self._ways_back(plan.blueprints)), notes
 
     def _without(self, held: HeldOut, plan: InForce) -> InForce:
         """Returns the plan with the held-out sets as they were before that change."""
@@ -84,39 +79,52 @@ class LastGood:
                 return self._restored(good, self._as_last_run[name])
         return self._restored(good, on_disk)
 
-    def _untested(self, blueprints: Blueprints) -> dict[str, Goal]:
+    def _ways_back(self, blueprints: Blueprints) -> dict[str, Goal]:
         """Returns a goal for each version that has never served, so it goes back if it fails."""
-        untested = {}
-        for name, members in _sets_of(blueprints).items():
+        on_disk, found, unsuited = _sets_of(blueprints), dict[str, Goal](), set[str]()
+        # All may fail at once, so each way back is placed beside those that came before it.
+        gone_back = blueprints
+        for name, members in on_disk.items():
             kept = self._versions.get(name)
             if not kept or any(self._is_same(one, members) for one in kept):
                 continue
-            with suppress(*_NOT_TO_BE_HAD):
+            try:
                 earlier = Call(name, partial(self._restored, kept[0], members)).result()
-                placed = self._placed(blueprints, earlier)
-                good = {slot: placed[slot] for slot in members}
+                gone_back = self._placed(gone_back, earlier)
+            except (ConfigError, Refused):
+                unsuited.add(name)
+            except Hung:
+                pass
+            else:
+                good = {slot: gone_back[slot] for slot in members}
                 tried = Goal(target={**members}, good={**good}, has_served=True, how="start")
                 if goal := goals.untested(tried):
-                    untested[name] = goal
-        return untested
+                    found[name] = goal
+        if unsuited or (on_disk.keys() - self._versions and self._versions.keys() - on_disk):
+            with suppress(*_NOT_TO_BE_HAD):
+                replacements = partial(self._replacements, on_disk, gone_back, unsuited)
+                found |= Call(self._config_path, replacements).result()
+        return found
 
-    def _replacements(self, blueprints: Blueprints) -> dict[str, Goal]:
-        """Returns the goals of a file that has both lost and gained sets, as after a rename.
+    def _replacements(
+        self, on_disk: dict[str, Blueprints], gone_back: Blueprints, unsuited: set[str]
+    ) -> dict[str, Goal]:
+        """Returns the goals whose way back is a set as it last ran, with its slots and front.
 
-        They are those that a reload would have by the time that it starts the new sets.
+        That is so after a rename, and for the `unsuited` sets, whose last good version can't run
+        with the file's replicas or way to sleep. A reload would have the same goals by now.
         """
-        on_disk, ran = _sets_of(blueprints), self._as_last_run
-        added = {name: members for name, members in on_disk.items() if name not in ran}
-        removed = {
-            name: self._restored(self._versions[name][0], members)
-            for name, members in ran.items()
-            if name in self._versions and name not in on_disk
-            if members.keys().isdisjoint(blueprints)
-        }
-        if not (added and removed):
-            return {}
-        staying = {slot: one for slot, one in blueprints.items() if one.set_name not in added}
-        gone = {slot: one for members in removed.values() for slot, one in members.items()}
+        ran, old = self._as_last_run, dict[str, Blueprints]()
+        added = on_disk.keys() - ran
+        for name in (name for name in ran if name in self._versions):
+            is_replaced = name in unsuited or (added and name not in on_disk)
+            others = gone_back.keys() - on_disk.get(name, {})
+            if is_replaced and others.isdisjoint(ran[name]):
+                with suppress(ConfigError, Refused):
+                    old[name] = self._restored(self._versions[name][0], ran[name])
+        changing = {*old, *added} if old.keys() - on_disk else {*old}
+        staying = {slot: one for slot, one in gone_back.items() if one.set_name not in changing}
+        gone = {slot: one for members in old.values() for slot, one in members.items()}
         placed = self._placed(staying, gone)
 
         def must_prove_itself(new: Blueprint) -> bool:
@@ -124,16 +132,17 @@ class LastGood:
             is_wanted = new.settings.autostart and new.name not in self._state.stopped
             return is_wanted and bool(is_heir or not new.settings.on_demand)
 
-        replacements = {}
-        for name, members in removed.items():
-            good = {slot: placed[slot] for slot in members}
-            target = dict.fromkeys(members)
-            replacements[name] = Goal(target=target, good={**good}, has_served=True, how="start")
-        for name, members in added.items():
-            on_trial = tuple(slot for slot, one in members.items() if must_prove_itself(one))
-            goal = Goal(target={**members}, good=dict.fromkeys(members), has_served=False)
-            replacements[name] = changed(goal, on_trial=on_trial, how="start")
-        return replacements
+        def goal_of(before: Blueprints, now: Blueprints) -> Goal:
+            return Goal(
+                target={slot: now.get(slot) for slot in before | now},
+                good={slot: placed[slot] if slot in before else None for slot in before | now},
+                has_served=bool(before),
+                on_trial=tuple(slot for slot, one in now.items() if must_prove_itself(one)),
+                how="start",
+            )
+
+        names = (name for name in old | on_disk if name in changing)
+        return {name: goal_of(old.get(name, {}), on_disk.get(name, {})) for name in names}
 
     @cached_property
     def _as_last_run(self) -> dict[str, Blueprints]:
@@ -159,11 +168,18 @@ class LastGood:
     def _placed(self, staying: Blueprints, earlier: Blueprints) -> Blueprints:
         """Returns both, with the `earlier` slots where they ran, or else wherever they fit."""
         places = {slot: one.assignment for slot, one in staying.items() if slot not in earlier}
-        for previous in ({**self._context.previous, **places}, places):
+
+        def placed(previous: dict[str, Assignment]) -> Blueprints:
             plan = replan(staying | earlier, self._node, replace(self._context, previous=previous))
-            if not (errors := [one for one in plan.problems if one.severity is Severity.ERROR]):
-                return plan.blueprints
-        raise ConfigError(errors)
+            if errors := [one for one in plan.problems if one.severity is Severity.ERROR]:
+                raise ConfigError(errors)
+            return plan.blueprints
+
+        with suppress(ConfigError):
+            as_before = placed({**self._context.previous, **places})
+            if all(as_before[slot].assignment.gpus == one.gpus for slot, one in places.items()):
+                return as_before
+        return placed(places)
 
 
 def _sets_of(blueprints: Blueprints) -> dict[str, Blueprints]:

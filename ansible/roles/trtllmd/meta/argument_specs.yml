@@ -55,6 +55,7 @@ argument_specs:
         description: >-
           Files to put beside the config, as name and text, such as the gateway's keys, its certificate
           or an C(env_file). Only the service's group can read them, and the role never prints them.
+          A file that you drop from here stays on the node, because a rollback may need it.
         type: dict
         default: {}
       trtllmd_operators:

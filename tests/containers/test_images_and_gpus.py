@@ -57,7 +57,7 @@ def test_an_image_is_pulled_while_the_old_server_serves(node, engine, boxed):
         never = node.reload({"a": boxed(container={"image": image, "pull": "never"})})
         assert never.returncode == 2 and "Pull, load or build it" in never.stderr
         dry = node.reload({"a": boxed(container=image)}, "--dry-run")
-        assert "will be pulled" in " ".join(dry.stdout.split()) and not source.asked.is_set()
+        assert "is pulled first" in " ".join(dry.stdout.split()) and not source.asked.is_set()
 
         reload = pool.submit(node.ctl, "reload")
         assert source.asked.wait(PATIENCE)

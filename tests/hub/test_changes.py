@@ -72,11 +72,13 @@ def test_only_a_reload_takes_a_newer_commit_and_a_rollback_undoes_it(sim, hub, f
     assert (loaded(sim), hub.asked) == (first, [])
 
     sim.sleep(5)
-    [change] = sim.reload().proposal.changes
-    assert (change.keys, loaded(sim)) == (("model",), newer)
+    proposal = sim.reload().proposal
+    assert ([change.keys for change in proposal.changes], loaded(sim)) == ([("model",)], newer)
+    assert proposal.notes[-1] == f"org/name has a new commit, {newer[:12]}."
     assert hub.fetched[len(CHECKPOINT) :] == ["model.safetensors"]
 
-    assert sim.rollback("a").error is None
+    report = sim.rollback("a")
+    assert (report.error, report.proposal.notes) == (None, ())
     assert "held out" in sim.reload().proposal.notes[-1]
     sim.reboot()
     sim.until_ready()

@@ -97,7 +97,7 @@ def test_pull_and_check_say_what_the_hub_says(node, hub, stalled):
     node.write({"a": stalled, "b": stalled | {"model": "org/nmae"}})
     checked = node.trtllmd("check")
     said = " ".join(checked.stderr.split())
-    assert checked.returncode == 2 and "no model org/nmae" in said and "will be pulled" in said
+    assert checked.returncode == 2 and "no model org/nmae" in said and "is pulled first" in said
     assert not (node.folder / "hf").exists()
     pulled = node.ctl("pull")
     assert pulled.returncode == 1 and "b: the hub has no model org/nmae" in pulled.stdout

@@ -94,7 +94,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     drift = {}
     if draft.drift and draft.only:
         drift = dict.fromkeys(chosen, held_out.drift_of(holds[-1], draft.only))
-    node_keys, notes = [], [*draft.notes]
+    node_keys, notes = [], [*draft.notes, *_new_commits(current, chosen if draft.on_disk else {})]
     if draft.on_disk and draft.only:
         for name in {**draft.blueprints, **target}.keys() - ours.keys():
             if _differs(target.get(name), draft.blueprints.get(name)):
@@ -157,6 +157,14 @@ def softened(problems: Iterable[Problem], wanted: Blueprints, plan: Blueprints) 
 def refuse_any(problems: Iterable[Problem]) -> None:
     if refusing := [problem for problem in problems if problem.refuses]:
         raise ConfigError(refusing)
+
+
+def _new_commits(current: Blueprints, chosen: Blueprints) -> Iterator[str]:
+    """Explains the change of each hub model whose settings are as they were."""
+    for name in filter(current.__contains__, chosen):
+        old, new = current[name].survey.facts.hub, chosen[name].survey.facts.hub
+        if old and new and old.wanted == new.wanted and old.commit != new.commit:
+            yield f"{new.wanted.repo} has a new commit, {new.commit[:12]}."
 
 
 def _clients_lost(old: GatewaySettings, new: GatewaySettings | None) -> Iterator[str]:

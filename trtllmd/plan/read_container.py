@@ -84,7 +84,7 @@ class ContainerLook:
             return engine, image, [Problem(message, key="container", severity=Severity.ABSENT)]
         if found.id:
             return engine, found, []
-        severity, message = Severity.NOTE, f"{name} is not on this host yet, and will be pulled."
+        severity, message = Severity.NOTE, f"{name} was not found here, so it is pulled first."
         if pinned:
             message = f"the image that {name} stood for ({pinned[:19]}) is gone. "
             severity, message = Severity.ABSENT, f"{message}Run `trtllmctl reload`."

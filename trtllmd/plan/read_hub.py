@@ -69,7 +69,7 @@ def hub_problems(
     `pin` is what the slot has after the hub's answer, or in spite of its error.
     """
     if error is None:
-        message = f"{slot.model} is not in the cache yet, and will be pulled."
+        message = f"{slot.model} was not found in the cache, so it is pulled first."
         return (
             [] if pin and pin.is_whole else [Problem(message, key="model", severity=Severity.NOTE)]
         )

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import uvloop
 
-from tests.support.fake_nvml import LIBRARY_NOT_FOUND
+from tests.support.fake_nvml import LIBRARY_NOT_FOUND, NO_PERMISSION, UNKNOWN
 from tests.support.waiting import PATIENCE, until
 from trtllmd.gpu import channel
 from trtllmd.gpu.inventory import GpuFault, GpuProcess, GpuUsage
@@ -262,6 +262,51 @@ async def test_monitors_that_cannot_be_killed_do_not_pile_up(nvml, monkeypatch):
         errors = [(await monitor.inventory()).error for _ in range(5)]
         assert nvml.starts() == 2
         assert "stuck in the kernel" in errors[-1]
+
+
+@on_the_loop
+async def test_a_card_that_hung_through_a_survey_is_watched_again_unasked(nvml):
+    nvml.hang(gpu=5)
+    async with Watched(start_deadline=8) as monitor:
+        while (inventory := await monitor.inventory()).error:  # A busy machine may miss the limit.
+            pass
+        assert inventory.gpus[5].error == "NVML hangs on it"
+        nvml.hang(False, gpu=5)
+        await eventually(lambda: nvml.listeners(5), "the card to be watched")
+        assert list(await monitor.next_usage()) == nvml.uuids
+
+
+@on_the_loop
+async def test_a_card_is_not_asked_again_while_a_survey_is_stuck_in_the_kernel(nvml, monkeypatch):
+    monkeypatch.setattr(channel.Channel, "is_gone", False)
+    monkeypatch.setattr(channel, "_GRACE", 0)
+    nvml.set(5, handle_error=UNKNOWN)
+    async with Watched() as monitor:
+        await monitor.inventory()
+        assert len(await monitor.usage()) == 7
+        await asyncio.sleep(0.5)
+        assert (nvml.starts(), monitor.error) == (2, "")
+
+
+@on_the_loop
+async def test_a_card_that_failed_a_survey_is_watched_again_unasked(nvml):
+    nvml.set(5, handle_error=UNKNOWN)
+    async with Watched() as monitor:
+        assert (await monitor.inventory()).gpus[5].error
+        nvml.set(5, handle_error=0)
+        await eventually(lambda: nvml.listeners(5), "the card to be watched")
+
+
+@pytest.mark.parametrize(("code", "is_cordoned"), [(NO_PERMISSION, False), (UNKNOWN, True)])
+@on_the_loop
+async def test_a_forbidden_or_cordoned_card_is_not_asked_again(nvml, code, is_cordoned):
+    nvml.set(5, handle_error=code)
+    async with Watched() as monitor:
+        monitor.exclude([nvml.uuids[5]] if is_cordoned else [])
+        assert (await monitor.inventory()).gpus[5].error
+        assert len(await monitor.usage()) == 7
+        await asyncio.sleep(0.5)
+        assert nvml.starts() == 2
 
 
 @on_the_loop

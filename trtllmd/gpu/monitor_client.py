@@ -22,6 +22,7 @@ _MAX_UNKILLABLE = 2
 _MAX_BACKOFF = 15.0
 _EVENT_KINDS = ("xid", "ecc", "unavailable", "advice")
 _FALLEN_OFF_THE_BUS = 79  # This is an XID.
+_LASTING_ERRORS = (sysfs.LOST, sysfs.LEFT_ALONE, sysfs.FORBIDDEN)
 
 
 class GpuMonitor:
@@ -58,6 +59,15 @@ class GpuMonitor:
     @property
     def _cards(self) -> tuple[Gpu, ...]:
         return self._known.gpus
+
+    @property
+    def _has_failing_card(self) -> bool:
+        """Says whether a card that is not excluded failed its survey, and may pass the next."""
+        failing = {card.uuid for card in self._cards if card.error not in ("", *_LASTING_ERRORS)}
+        # A card that has never given its UUID may be an excluded one, in mid-reset.
+        if self._excluded - {card.uuid for card in self._cards}:
+            failing.discard("")
+        return bool(failing - self._excluded)
 
     def assume(self, inventory: Inventory, excluded: Iterable[str]) -> None:
         """Starts from an inventory that was read earlier, so that `usage` needs no survey."""
@@ -148,6 +158,8 @@ class GpuMonitor:
                     self._report, {"uuid": card.uuid, "kind": "lost"}
                 )
         self._update_watcher()
+        if self._has_failing_card:
+            self._start_recovery()
         return self._known
 
     def _learn(self, inventory: Inventory, cards: Iterable[Gpu]) -> None:
@@ -227,9 +239,12 @@ class GpuMonitor:
 
     async def _recover(self) -> None:
         delay = self._backoff
-        while self.error:
+        while self.error or self._has_failing_card:
             await asyncio.sleep(delay)
             delay = min(delay * 2, _MAX_BACKOFF)
+            # A second stuck process would leave the sound cards with no new watcher.
+            if not self.error and any(channel.is_unkillable for channel in self._channels):
+                continue
             if not (await self.inventory()).error:
                 await asyncio.shield(self._task(self._measure))
 

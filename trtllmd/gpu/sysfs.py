@@ -11,6 +11,8 @@ from trtllmd.common.units import parse_ranges
 LOST = "it has fallen off the bus"
 # What a survey says of a card that it was told not to open.
 LEFT_ALONE = "left alone while it is cordoned"
+# The error of a card that the daemon's user or cgroup is kept from.
+FORBIDDEN = "this user may not open it"
 
 _PCI = "/sys/bus/pci/devices"
 

@@ -75,6 +75,8 @@ def _failure(call: ThreadedCall[_Card] | None) -> str:
         return sysfs.LEFT_ALONE
     if call.error is None:
         return "NVML hangs on it"
+    if isinstance(call.error, pynvml.NVMLError_NoPermission):
+        return sysfs.FORBIDDEN
     return sysfs.LOST if nvml.is_lost(call.error) else f"NVML says: {call.error}"
 
 

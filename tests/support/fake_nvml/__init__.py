@@ -19,6 +19,7 @@ from tests.support.waiting import alive, until
 
 INVENTORIES = Path(__file__).parents[2] / "data" / "inventories"
 DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, VERSION_MISMATCH = 9, 12, 18
+NO_PERMISSION, UNKNOWN = 4, 999
 
 
 class FakeNvml:
@@ -43,7 +44,8 @@ class FakeNvml:
 
         on both: hang (True, or a C function's name), unsupported (C functions' names);
         on the node: init_error (an NVML code);
-        on a GPU: lost, removed, memory_used, utilization, temperature, processes, recovery.
+        on a GPU: lost, removed, memory_used, utilization, temperature, processes, recovery,
+        handle_error (an NVML code).
         """
         (self.state if gpu is None else self.state["gpus"][gpu]).update(fields)
         draft = self.folder / "draft"

@@ -111,6 +111,8 @@ class Functions:
         if index >= len(self.positions):
             return INVALID_ARGUMENT
         position = self.positions[index]
+        if code := state()["gpus"][position].get("handle_error"):
+            return code
         mark(f"handle.{state()['gpus'][position]['uuid']}")
         open_device(position)
         point(handle, position)

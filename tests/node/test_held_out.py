@@ -141,16 +141,22 @@ def test_a_new_key_goes_to_the_version_that_a_rollback_chose(sim, with_key, then
     ],
 )
 @pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
-def test_new_replicas_and_a_new_front_go_to_the_version_that_a_rollback_chose(
-    sim, edit, names, then
+@pytest.mark.parametrize("is_aborted", [False, True], ids=["rollback", "abort"])
+def test_new_replicas_and_a_new_front_go_to_the_version_that_an_operator_chose(
+    sim, edit, names, then, is_aborted
 ):
     def versions():
         everyone = ("web", "web-1", "web-2", "web-3")
         return {name: found for name in everyone if (found := running(sim, name))}
 
     run(sim, web("--v=1", replicas=2))
-    sim.reload(web("--v=2", replicas=2))
-    sim.rollback("web")
+    if is_aborted:
+        sim.begin_reload(web("--v=2", replicas=2))
+        sim.sleep(10)
+        sim.wait(sim.begin_abort("web"))
+    else:
+        sim.reload(web("--v=2", replicas=2))
+        sim.rollback("web")
     sim.write(web("--v=2", **edit))
     then(sim)
     assert sim.reload().error is None
@@ -159,6 +165,20 @@ def test_new_replicas_and_a_new_front_go_to_the_version_that_a_rollback_chose(
     assert [route.port for route in sim.proxy.routes.values()] == [edit.get("front", 9000)]
     assert all("held out until" in sim.shown(name)["drift"] for name in names)
     assert (sim.reload(only="web").error, versions()) == (None, {name: ["2"] for name in names})
+
+
+@pytest.mark.parametrize("edit", [{"replicas": 3}, {"front": 9001}, {"standby": True}])
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_no_part_of_an_aborted_change_comes_in_by_itself(sim, edit, then):
+    run(sim, web("--v=1", replicas=2))
+    sim.begin_reload(web("--v=2", **{"replicas": 2} | edit))
+    sim.sleep(10)
+    sim.wait(sim.begin_abort("web"))
+    then(sim)
+    assert sim.reload().error is None
+    sim.sleep(5)
+    assert {name: running(sim, name) for name in sim.states()} == {"web-1": ["1"], "web-2": ["1"]}
+    assert [route.port for route in sim.proxy.routes.values()] == [9000]
 
 
 def test_a_version_that_failed_is_tried_again_with_a_new_key(sim):

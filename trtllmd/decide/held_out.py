@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping
 
 from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.state.records import HeldOut
+from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
 
@@ -40,6 +40,19 @@ def hold(
 
     digests = {name: digest(one) for name, one in members.items()}
     return HeldOut(digests=digests, reason=reason, is_rollback=is_rollback)
+
+
+def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
+    """Says whether the goal brings a new version, and keeps the set's replicas and front.
+
+    To abort such a change is to roll the version back.
+    """
+    pairs = [(old, new) for slot, new in goal.target.items() if new and (old := goal.good[slot])]
+    if not pairs or len(pairs) < len(goal.target):
+        return False
+    old, new = pairs[0]
+    before, after = (hold([name], [one], "", node_id, is_rollback=True) for one in (old, new))
+    return before != after and old.settings.served_as(new.settings) == old.settings
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:

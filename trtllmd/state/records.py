@@ -42,7 +42,8 @@ class HeldOut(Record):
 
     digests: dict[str, str]  # By replica set. Sets that changed together are held out together.
     reason: str
-    # A version that failed may work with a new secret. One that was rolled back stays out with any.
+    # A version that failed may work with another secret, front or number of replicas. One that an
+    # operator has rolled back or aborted stays out with any.
     is_rollback: bool = False
 
 

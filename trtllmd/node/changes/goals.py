@@ -1,6 +1,6 @@
 """Stores a goal as it begins, turns back and ends, with the drift and history that follow."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from trtllmd.common.record import changed
 from trtllmd.decide import goals, held_out
@@ -68,15 +68,30 @@ class Goals:
             if aim and copy.role is Role.NEW and is_same_version(copy.blueprint, aim):
                 copy.replace(aim.in_place_of(copy.blueprint), "its config changed")
 
-    def go_back(self, world: World, names: Iterable[str], cause: str, *, holds: bool) -> None:
+    def abort(self, world: World, names: Sequence[str], cause: str) -> None:
+        """Turns these sets' goals round for an operator."""
+        name, *tied = names
+        is_rollback = not tied and held_out.is_of_version_alone(
+            name, world.goals[name], world.context.node_id
+        )
+        self.go_back(world, names, cause, holds=True, is_rollback=is_rollback)
+
+    def go_back(
+        self,
+        world: World,
+        names: Iterable[str],
+        cause: str,
+        *,
+        holds: bool,
+        is_rollback: bool = False,
+    ) -> None:
         """Turns these sets' goals round. With `holds`, their version on disk is also held out."""
         plan = self._plan
         if names := [name for name in names if plan.goals[name].stage != "back"]:
             self._events.add("daemon", f"rolling back: {cause}", warning=True)
         on_disk = [name for name in names if plan.goals[name].earlier_drift is None]
-        held = held_out.hold(
-            on_disk, world.wanted.values(), f"rolled back, as {cause}", world.context.node_id
-        )
+        reason, node_id = f"rolled back, as {cause}", world.context.node_id
+        held = held_out.hold(on_disk, world.wanted.values(), reason, node_id, is_rollback)
         if holds and on_disk:
             plan.hold_out([*plan.held_out, held])
         in_file = [name for name in on_disk if any(plan.goals[name].target.values())]

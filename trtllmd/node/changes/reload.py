@@ -132,7 +132,7 @@ class Reloader:
             if dry_run:
                 return ReloadReport(way_back(world, sets))
             self._last_wish |= dict.fromkeys(sets, next(self._clock))
-            self._goals.go_back(world, sets, f"an operator ended the change of {name}", holds=True)
+            self._goals.abort(world, sets, f"an operator ended the change of {name}")
             return await self._watch(way_back(world, sets), None, sets)
 
         if dry_run:

@@ -38,6 +38,7 @@ class Simulation:
         self.settings["haproxy"].write_text("#!/bin/sh\necho HAProxy version 3.0 +LUA\n")
         self.settings["haproxy"].chmod(0o755)
         self.slots = {}
+        self.gateway_port = None
         self.backend = MemoryBackend(procfs.boot_id())
         self.proxy = MemoryProxy()
         self.node = None
@@ -51,7 +52,8 @@ class Simulation:
     def write(self, slots=None, **node):
         self.slots = self.slots if slots is None else slots
         self.settings |= node
-        self.path.write_text(config_text(self.settings, {}, self.slots))
+        gateway = f"\n[gateway]\nport = {self.gateway_port}\n" if self.gateway_port else ""
+        self.path.write_text(config_text(self.settings, {}, self.slots) + gateway)
 
     def start(self, slots=None, **node):
         self.write(slots, **node)

@@ -13,7 +13,7 @@ from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.daemon import fallback
 from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import refuse_any
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import ways_in
 from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint
@@ -128,7 +128,7 @@ class LastGood:
         placed = self._placed(staying, gone)
 
         def must_prove_itself(new: Blueprint) -> bool:
-            is_heir = new.settings.addresses & addresses_of({**gone})
+            is_heir = ways_in({new.name: new}) & ways_in({**gone})
             is_wanted = new.settings.autostart and new.name not in self._state.stopped
             return is_wanted and bool(is_heir or not new.settings.on_demand)
 

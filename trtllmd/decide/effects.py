@@ -7,7 +7,7 @@ from trtllmd.common.units import format_duration, format_ranges
 from trtllmd.decide import goals, spare
 from trtllmd.decide.proposal import Proposal
 from trtllmd.decide.standby import can_lend_gpus
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import only_in, ways_in
 from trtllmd.decide.world import CopyView, World
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.records import Batch
@@ -41,13 +41,13 @@ def _effect(slot: str, batch: Batch, world: World) -> str | None:
         if any(isinstance(_spare_place(one, batch, world), str) for one in takers):
             return f"it stops, as its GPUs or ports are needed{_cut(active)}"
         return "it stops once its requests have ended"
-    addresses = addresses_of({slot: new})
+    ways = ways_in({slot: new})
     serving = [
         copy
         for copy in world.actives()
         if copy.is_serving or copy.stands_aside
         if copy.blueprint.set_name == new.set_name
-        or addresses & addresses_of({slot: copy.blueprint})
+        or ways & only_in({slot: copy.blueprint}, {slot: world.wanted.get(copy.slot)})
     ]
     others = [copy for copy in serving if copy.slot != slot and batch.get(copy.slot, True)]
     if new.settings.front is None or not serving:

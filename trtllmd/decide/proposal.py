@@ -9,10 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Problem, Severity
-from trtllmd.common.net import host_and_port
 from trtllmd.config.load import Config
-from trtllmd.config.settings import GatewaySettings
-from trtllmd.decide import held_out
+from trtllmd.decide import held_out, lost_clients
 from trtllmd.decide.world import CopyView, World
 from trtllmd.diagnose.signatures import Signatures
 from trtllmd.gpu.inventory import Inventory
@@ -103,7 +101,9 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
         node_keys = [key for key in new if new[key] != old[key]]
         if world.node.gateway:
-            notes += _clients_lost(world.node.gateway, draft.on_disk.config.node.gateway)
+            notes += lost_clients.by_settings(world.node.gateway, draft.on_disk.config.node.gateway)
+    if world.node.gateway and draft.on_disk and draft.on_disk.config.node.gateway:
+        notes += lost_clients.by_names(wanted, target)
     on_disk = {one.set_name for one in draft.blueprints.values()}
     for name, one in {**target, **draft.blueprints}.items():
         if one.set_name in held and _differs(target.get(name), draft.blueprints.get(name)):
@@ -165,24 +165,6 @@ def _new_commits(current: Blueprints, chosen: Blueprints) -> Iterator[str]:
         old, new = current[name].survey.facts.hub, chosen[name].survey.facts.hub
         if old and new and old.wanted == new.wanted and old.commit != new.commit:
             yield f"{new.wanted.repo} has a new commit, {new.commit[:12]}."
-
-
-def _clients_lost(old: GatewaySettings, new: GatewaySettings | None) -> Iterator[str]:
-    """Says which of the gateway's clients would no longer get through."""
-    if new is None:
-        yield f"The gateway stops listening at {_url_of(old)}."
-        return
-    if _url_of(old) != _url_of(new):
-        yield f"The gateway moves from {_url_of(old)} to {_url_of(new)}."
-    if old.key_names and new.key_names is not None:
-        revoked = [name for digest, name in old.key_names.items() if digest not in new.key_names]
-        if revoked:
-            yield f"Keys that stop working: {', '.join(revoked)}."
-
-
-def _url_of(gateway: GatewaySettings) -> str:
-    scheme = "https" if gateway.certificate else "http"
-    return f"{scheme}://{host_and_port(gateway.address, gateway.port)}"
 
 
 def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:

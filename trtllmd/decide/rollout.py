@@ -29,7 +29,7 @@ from trtllmd.decide.steps import (
     StartBeside,
     Step,
 )
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import only_in
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
@@ -109,10 +109,7 @@ class Rollout:
         if self._world.candidate(slot) or (own.has_served and any(changing)):
             return True
         return any(
-            goal.has_served
-            and (
-                None in goal.target.values() or addresses_of(goal.good) - addresses_of(goal.target)
-            )
+            goal.has_served and (None in goal.target.values() or only_in(goal.good, goal.target))
             for goal in self._goals.values()
         )
 
@@ -274,12 +271,11 @@ class Rollout:
 
     def _inherits_front(self, slot: str) -> bool:
         goal = self._goal_of[slot]
-        gained = addresses_of({slot: goal.target[slot]}) - addresses_of({slot: goal.good[slot]})
+        gained = only_in({slot: goal.target[slot]}, {slot: goal.good[slot]})
         return any(
             self._is_worth_keeping(name, slot)
             for name, giver in (self._goal_of.items() if gained else ())
-            if gained & addresses_of({name: giver.good[name]})
-            if not gained & addresses_of({name: giver.target[name]})
+            if gained & only_in({name: giver.good[name]}, {name: giver.target[name]})
         )
 
     def _is_worth_keeping(self, giver: str, heir: str) -> bool:

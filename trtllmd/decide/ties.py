@@ -5,20 +5,23 @@ from functools import partial
 
 from trtllmd.allocation.claims import Claim, Kind, promised
 from trtllmd.decide.world import World
+from trtllmd.plan.model_names import claimed_names, namesake
 from trtllmd.state.records import Batch, Goal
 
 
 def tied_goals(world: World) -> Iterator[dict[str, Goal]]:
     """Yields the goals under way in groups, by replica set.
 
-    Two goals are tied if one aims at a GPU, port or front that the other has or may need back.
+    Two goals are tied if one aims at a GPU, a port or a way in for clients that the other has or
+    may need back.
     """
     goals = world.under_way
     set_of = {slot: name for name, goal in goals.items() for slot in goal.target}
-    front_owners = {one: name for name, goal in goals.items() for one in addresses_of(goal.good)}
+    given_up = {name: only_in(goal.good, goal.target) for name, goal in goals.items()}
     ties: dict[str, set[str]] = {name: set() for name in goals}
     for name, goal in goals.items() if len(goals) > 1 else ():
-        others = set(map(front_owners.get, addresses_of(goal.target)))
+        gained = only_in(goal.target, goal.good)
+        others: set[str | None] = {giver for giver in goals if gained & given_up[giver]}
         for blueprint in filter(None, goal.aim.values()):
             claims = world.claims.in_the_way(
                 promised(blueprint.assignment),
@@ -44,4 +47,20 @@ def _is_anothers(slot: str, claim: Claim) -> bool:
 
 
 def addresses_of(batch: Batch) -> set[int | str]:
+    """Returns the fronts' ports and the gateway's names, which are no part of a version."""
     return {address for one in batch.values() if one for address in one.settings.addresses}
+
+
+def ways_in(batch: Batch) -> set[int | str]:
+    """Returns all that clients reach the slots by: their addresses, and their servers' own names.
+
+    Unlike an address, a server's default name may belong to several sets.
+    """
+    slots = [*filter(None, batch.values())]
+    claimed = (name for one in slots for name in claimed_names(one.settings))
+    return {*addresses_of(batch), *claimed, *filter(None, map(namesake, slots))}
+
+
+def only_in(batch: Batch, other: Batch) -> set[int | str]:
+    """Returns the ways in that the first batch has and the other lacks."""
+    return ways_in(batch) - ways_in(other)

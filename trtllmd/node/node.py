@@ -133,7 +133,7 @@ class Node:
             found.running.front, backend, config, paths, running, events, tasks, node_id
         )
         processes = GatewayProcesses(backend, config, paths, running, warnings, tasks, node_id)
-        gateway = Gateway(processes, slots, config, paths, running, warnings, tasks)
+        gateway = Gateway(processes, plan, slots, config, paths, running, warnings, tasks)
         fronts = self.fronts = Fronts(proxy, gateway, plan, slots, warnings, tasks)
         requests = self.requests = RequestLog(paths, slots, fronts, secrets.redact, tasks)
         self.traffic: Traffic = Traffic(slots, fronts, events, tasks)

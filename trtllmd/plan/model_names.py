@@ -12,9 +12,15 @@ from trtllmd.runtimes.spec import LaunchSpec
 
 def claimed_names(slot: SlotSettings) -> list[str]:
     """Returns the names that the operator has chosen for a slot that the gateway offers."""
-    words = fill_all((*slot.command, *slot.args), {"name": slot.name})
-    named = _named_in(words, slot.runtime, slot.env.get("LLAMA_ARG_ALIAS", ""))
-    return [*dict.fromkeys((*slot.gateway_names, *named))] if slot.gateway_names else []
+    return (
+        [*dict.fromkeys((*slot.gateway_names, *_given_names(slot)))] if slot.gateway_names else []
+    )
+
+
+def namesake(blueprint: Blueprint) -> str | None:
+    """Returns the model after which an offered server names itself, unless it is given a name."""
+    slot = blueprint.settings
+    return blueprint.survey.facts.source if slot.gateway_names and not _given_names(slot) else None
 
 
 def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
@@ -29,6 +35,11 @@ def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
     is_gguf = runtime == "llama-cpp" and facts.path.endswith(".gguf")
     is_short = is_gguf or (runtime == "trtllm-serve" and facts.resolved)
     return [os.path.basename(facts.path) if is_short else facts.path]
+
+
+def _given_names(slot: SlotSettings) -> list[str]:
+    words = fill_all((*slot.command, *slot.args), {"name": slot.name})
+    return _named_in(words, slot.runtime, slot.env.get("LLAMA_ARG_ALIAS", ""))
 
 
 def _named_in(argv: Sequence[str], runtime: str, variable: str) -> list[str]:

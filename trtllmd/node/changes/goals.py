@@ -6,7 +6,7 @@ from trtllmd.common.record import changed
 from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import Draft, Proposal
 from trtllmd.decide.steps import Setback
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import ways_in
 from trtllmd.decide.world import World
 from trtllmd.node.changes.outcomes import Outcomes
 from trtllmd.node.changes.versions import Author, Versions
@@ -112,7 +112,7 @@ class Goals:
             self._plan.set_goal(name, goals.untested(goal) if goal.stage == "forward" else None)
             is_removed = goal.stage == "forward" and not any(goal.target.values())
             for heir, taker in ended.items() if is_removed else ():
-                if addresses_of(goal.good) & addresses_of(taker.target):
+                if ways_in(goal.good) & ways_in(taker.target):
                     self._versions.rename(name, heir)
         for goal in ended.values():
             for slot in filter(None, map(self._slots.get, goal.target)):

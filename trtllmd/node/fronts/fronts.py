@@ -221,9 +221,9 @@ class Fronts:
             routes, owners = self._routes()
             # A count that is taken meanwhile must not show one of these servers as out of use.
             self._listed |= {server.name for route in routes.values() for server in route.servers}
-            self.routes = routes | (
-                {} if self._is_closed else await self.gateway.follow(routes, owners)
-            )
+            if not self._is_closed:
+                routes |= await self.gateway.follow(routes, owners, self.route_of_set)
+            self.routes = routes
             servers = {server.name for route in self.routes.values() for server in route.servers}
             self._listed |= servers
             error = None

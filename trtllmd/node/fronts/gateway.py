@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -19,8 +18,9 @@ from trtllmd.front.routes import Route, Server
 from trtllmd.gateway.table import TABLE, Table, Upstream
 from trtllmd.node.fronts.gateway_processes import GatewayProcesses
 from trtllmd.node.fronts.routes import server_name, slot_behind
+from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
-from trtllmd.plan.model_names import claimed_names, served_names
+from trtllmd.plan.model_names import claimed_names, namesake, served_names
 from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.slot import Slot
@@ -40,6 +40,7 @@ class Gateway:
     def __init__(
         self,
         processes: GatewayProcesses,
+        plan: PlanInForce,
         slots: Slots,
         config: LiveConfig,
         paths: Paths,
@@ -47,7 +48,7 @@ class Gateway:
         warnings: Warnings,
         tasks: Tasks,
     ) -> None:
-        self.processes, self._slots = processes, slots
+        self.processes, self._plan, self._slots = processes, plan, slots
         self._config, self._paths, self._store = config, paths, store
         self._warnings, self._tasks = warnings, tasks
         self.models: dict[str, str] = {}  # This gives the route of each name that is offered.
@@ -70,7 +71,10 @@ class Gateway:
         self.processes.begin(on_change, adopts=has_proxy or self.settings is not None)
 
     async def follow(
-        self, routes: Mapping[str, Route], owners: Mapping[str, SlotSettings]
+        self,
+        routes: Mapping[str, Route],
+        owners: Mapping[str, SlotSettings],
+        route_of_set: Mapping[str, str],
     ) -> dict[str, Route]:
         """Tells the gateway of these routes, before HAProxy hears of them. Returns its own."""
         settings = self._followed = self.settings
@@ -82,7 +86,7 @@ class Gateway:
             return {}
         offered = [route for route in routes.values() if route.is_offered]
         await self._ask_servers([server for route in offered for server in route.servers])
-        self.models = self._models(offered, owners)
+        self.models = self._models(offered, owners, route_of_set)
         table = Table(
             models=self.models,
             upstreams={one.name: self._upstreams(one) for one in offered},
@@ -112,23 +116,41 @@ class Gateway:
         )
         return {ROUTE: route}
 
-    def _models(self, routes: list[Route], owners: Mapping[str, SlotSettings]) -> dict[str, str]:
+    def _models(
+        self,
+        routes: list[Route],
+        owners: Mapping[str, SlotSettings],
+        route_of_set: Mapping[str, str],
+    ) -> dict[str, str]:
         """Maps each offered name to its route. If two claim a name, one that can serve has it."""
         claimed: dict[str, str] = {}
         for route in sorted(routes, key=lambda route: (not route.servers, not route.holds)):
             for name in claimed_names(owners[route.name]):
                 claimed.setdefault(name, route.name)
-        route_of = {owners[route.name].gateway_names[0]: route.name for route in routes}
-        own = {
-            (name, route_of[slot.blueprint.set_name])
-            for slot in self._slots
-            if slot.blueprint.set_name in route_of and not slot.leaving
-            for name in self._own_names(slot)
+        offered = {route.name for route in routes}
+        holders: dict[str, set[str]] = {}
+        takers: dict[str, set[str]] = {}
+        for slot in self._slots:
+            route = route_of_set.get(slot.blueprint.set_name, "")
+            for name in self._own_names(slot) if route in offered and not slot.leaving else ():
+                (takers if self._is_newcomer(slot) else holders).setdefault(name, set()).add(route)
+        unshared = {
+            name: min(users)
+            for name, users in (takers | holders).items()
+            if len(users) == 1 and name not in claimed
         }
-        uses = Counter(name for name, _ in own)
-        unshared = {name: route for name, route in own if uses[name] == 1 and name not in claimed}
         # A UI offers the first name of the list, which had better not be a server's path.
         return dict([*sorted(claimed.items()), *sorted(unshared.items())])
+
+    def _is_newcomer(self, slot: Slot) -> bool:
+        """Says whether the slot has its model by a change that may yet be undone.
+
+        Until then, another slot with that model keeps the name that both give it.
+        """
+        if (goal := self._plan.goal_of(slot.name)) is None or not goal.is_under_way:
+            return False
+        before = {namesake(one) for one in goal.good.values() if one}
+        return namesake(slot.current) not in before
 
     def _own_names(self, slot: Slot) -> list[str]:
         """Returns the server's own names for its model, also while that server is away."""

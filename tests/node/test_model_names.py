@@ -1,0 +1,87 @@
+"""Each of a model's names at the gateway lasts through a change, or is said to end."""
+
+import itertools
+
+import pytest
+
+from tests.support.memory_llm import LlmGroup, llm
+from tests.support.scenes import running
+
+OWN = "org/name"
+NAMED = "--served-model-name", "gpt"
+
+
+@pytest.fixture(autouse=True)
+def gateway(sim):
+    sim.backend.new_group, sim.gateway_port = LlmGroup, 8080
+
+
+def server(*flags, **settings):
+    return llm("vllm", "--load=20", "--stop=2", "--v=1", *flags, **settings)
+
+
+def start(sim, slots, **node):
+    sim.run(slots, **node)
+    sim.sleep(5)
+
+
+def watch(sim, command, name):
+    """Returns the command's report, and what became in turn of requests for this name."""
+    seen = []
+    while not command.done() or not seen:
+        sim.sleep(0.25)
+        seen.append(fate(sim, name))
+    sim.sleep(5)
+    seen.append(fate(sim, name))
+    return command.result(), [one for one, _ in itertools.groupby(seen)]
+
+
+def fate(sim, name):
+    if (route := sim.proxy.routes.get(sim.node.fronts.gateway.models.get(name))) is None:
+        return "unknown"
+    if route.servers:
+        return route.servers[0].name.rpartition(".")[0]
+    return "waits" if route.holds else "refused"
+
+
+NAMES = pytest.mark.parametrize(("flags", "name"), [((), OWN), (NAMED, "gpt")], ids=["own", "flag"])
+SAME = pytest.mark.parametrize("same", [{}, {"front": 9000}, {"aliases": ["prod"]}], ids=str)
+
+
+@NAMES
+@SAME
+@pytest.mark.parametrize(("gpus", "meanwhile"), [(2, []), (1, ["waits"])])
+def test_a_servers_name_leads_to_a_server_all_through_a_rename(
+    sim, flags, name, same, gpus, meanwhile
+):
+    start(sim, {"chat": server(*flags, **same)}, virtual_gpus=gpus)
+    report, fates = watch(sim, sim.begin_reload({"talk": server(*flags, **same)}), name)
+    assert report.error is None
+    assert [one for one in fates if one != "chat"] == [*meanwhile, "talk"]
+    assert "Model names that stop working: chat." in report.proposal.notes
+    assert sim.node.versions.of("talk")
+
+
+@NAMES
+@SAME
+def test_a_rename_with_a_mistake_costs_neither_the_server_nor_its_name(sim, flags, name, same):
+    start(sim, {"chat": server(*flags, **same)})
+    report, fates = watch(sim, sim.begin_reload({"talk": server("--exit=1", *flags, **same)}), name)
+    assert report.error and fates == ["chat"]
+    assert (sim.states(), len(sim.groups("chat"))) == ({"chat": "ready"}, 1)
+
+
+def test_a_reload_says_that_a_second_slot_of_a_model_ends_its_name_and_an_alias_keeps_it(sim):
+    start(sim, {"chat": server()})
+    report, fates = watch(sim, sim.begin_reload({"chat": server(), "trial": server()}), OWN)
+    assert fates == ["chat", "unknown"]
+    assert f"chat and trial both serve {OWN}, so its own name stops" in report.proposal.notes[-1]
+    report = sim.reload({"chat": server(aliases=[OWN]), "trial": server()})
+    sim.sleep(1)
+    assert (report.proposal.notes, fate(sim, OWN)) == ((), "chat")
+
+
+def test_two_slots_of_one_model_change_apart(sim):
+    start(sim, {"a": server(), "b": server()})
+    assert sim.reload({"a": server("--exit=1"), "b": server("--v=2")}).error
+    assert (running(sim, "a"), running(sim, "b")) == (["1"], ["2"])

@@ -1,0 +1,51 @@
+"""Says which of the gateway's clients a change would shut out."""
+
+from collections.abc import Iterator, Mapping
+
+from trtllmd.common.net import host_and_port
+from trtllmd.config.settings import GatewaySettings
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.model_names import claimed_names, namesake
+
+
+def by_settings(old: GatewaySettings, new: GatewaySettings | None) -> Iterator[str]:
+    """Yields a note if the gateway would close, move or revoke a key."""
+    if new is None:
+        yield f"The gateway stops listening at {_url_of(old)}."
+        return
+    if _url_of(old) != _url_of(new):
+        yield f"The gateway moves from {_url_of(old)} to {_url_of(new)}."
+    if old.key_names and new.key_names is not None:
+        revoked = [name for digest, name in old.key_names.items() if digest not in new.key_names]
+        if revoked:
+            yield f"Keys that stop working: {', '.join(revoked)}."
+
+
+def by_names(old: Mapping[str, Blueprint], new: Mapping[str, Blueprint]) -> Iterator[str]:
+    """Yields a note for the model names that the new plan would no longer offer."""
+    before, after = (
+        {name for one in plan.values() for name in claimed_names(one.settings)}
+        for plan in (old, new)
+    )
+    if lost := before - after:
+        yield f"Model names that stop working: {', '.join(sorted(lost))}."
+    earlier = _sets_by_namesake(old)
+    for model, sets in _sets_by_namesake(new).items():
+        if len(sets) > 1 and len(earlier.get(model, ())) == 1 and model not in after:
+            yield (
+                f"{' and '.join(sorted(sets))} both serve {model}, so its own name stops working "
+                "at the gateway. To keep that name, add it to the aliases of one."
+            )
+
+
+def _sets_by_namesake(plan: Mapping[str, Blueprint]) -> dict[str, set[str]]:
+    sets: dict[str, set[str]] = {}
+    for one in plan.values():
+        if model := namesake(one):
+            sets.setdefault(model, set()).add(one.set_name)
+    return sets
+
+
+def _url_of(gateway: GatewaySettings) -> str:
+    scheme = "https" if gateway.certificate else "http"
+    return f"{scheme}://{host_and_port(gateway.address, gateway.port)}"

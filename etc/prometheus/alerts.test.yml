@@ -221,3 +221,18 @@ tests:
             exp_annotations:
               summary: "A crash would cost a whole load. Run `trtllmctl explain a`."
       - { alertname: TrtllmdSlotNoStandby, eval_time: 72m }
+
+  - name: a sleeper that can't wake is reported after five minutes
+    interval: 1m
+    input_series:
+      - series: 'trtllmd_slot_cannot_wake{slot="a"}'
+        values: 1x10 0x5
+    alert_rule_test:
+      - { alertname: TrtllmdSlotCannotWake, eval_time: 4m }
+      - alertname: TrtllmdSlotCannotWake
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: critical, slot: a }
+            exp_annotations:
+              summary: "It lacks a GPU, or its last start failed. See `trtllmctl status a`."
+      - { alertname: TrtllmdSlotCannotWake, eval_time: 12m }

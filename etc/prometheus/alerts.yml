@@ -52,6 +52,13 @@ groups:
         annotations:
           summary: "The front of {{ $labels.group }} does not listen. See `trtllmctl status`."
 
+      - alert: TrtllmdSlotCannotWake
+        expr: trtllmd_slot_cannot_wake == 1
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "It lacks a GPU, or its last start failed. See `trtllmctl status {{ $labels.slot }}`."
+
       - alert: TrtllmdSlotWaiting
         expr: trtllmd_slot_state{state="waiting"} == 1
         for: 10m

@@ -60,6 +60,14 @@ def test_two_busy_slots_take_turns_on_one_gpu_and_fail_no_request(node, guest):
     assert 'trtllmd_slot_wake_seconds{slot="' in node.api("GET", "/metrics").text
 
 
+def test_a_metric_says_that_a_sleeper_has_no_gpu_to_wake_on(node, guest):
+    node.start({"a": guest()})
+    assert node.ctl("wait", "a").stdout == "a: sleeping\n"
+    for command, value in (("cordon", 1), ("uncordon", 0)):
+        assert node.ctl(command, "0").returncode == 0
+        assert f'trtllmd_slot_cannot_wake{{slot="a"}} {value}' in node.api("GET", "/metrics").text
+
+
 def test_health_checks_neither_wake_a_slot_nor_keep_it_awake(node, guest):
     slot = guest(on_demand={"idle": "1s", "min_awake": 0})
     node.start({"a": slot})

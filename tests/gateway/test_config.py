@@ -55,6 +55,7 @@ def test_only_digests_of_the_keys_are_kept(load, tmp_path):
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\nb=", "entry 2 lacks its name or its key"),
         (f'{GATEWAY}keys_file = "keys"', "sk-1=", "entry 1 lacks its name or its key"),
         (f'{GATEWAY}keys_file = "keys"', "sk-1==", "entry 1 lacks its name or its key"),
+        (f'{GATEWAY}keys_file = "keys"', "sk-1=bo", "entry 1 has its key before its name"),
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1 2", "the key of a holds a space"),
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\nb=sk-1", "a and b have the same key"),
         (f'{GATEWAY}keys_file = "keys"', "a=sk-1\na=sk-2", "keys:2: a is on an earlier line too"),

@@ -166,3 +166,12 @@ def test_an_edit_of_the_config_or_an_env_file_is_drift_until_it_is_applied(sim):
     sim.write(sim.slots | {"b": slot("--v=2")})
     assert drifted(sim) == ["a", "b"] and "other values for command" in sim.shown("b")["drift"]
     assert [*restarted(sim)] == ["a", "b"] and drifted(sim) == []
+
+
+def test_the_daemons_own_folders_inside_the_models_are_no_part_of_it(sim):
+    sim.backend.new_group = LlmGroup
+    (sim.folder / "config.json").write_text("{}")
+    (sim.folder / "model.safetensors").write_text("weights")
+    sim.run({"a": llm("vllm", model=".")})
+    sim.act("restart", "a")
+    assert (drifted(sim), restarted(sim)) == ([], {})

@@ -180,3 +180,19 @@ def test_two_sets_that_swap_ports_never_answer_on_each_others(sim):
     run(sim, both(9000, 9001))
     assert sim.reload(both(9001, 9000, "--better")).error is None
     assert (ever_behind(sim), ever_behind(sim, 9001)) == ([["1"], ["2"]], [["2"], ["1"]])
+
+
+@pytest.mark.parametrize("sleeps", [False, True], ids=["always on", "on demand"])
+@pytest.mark.parametrize("edit", [(), ("--also",)], ids=["same version", "new version"])
+def test_a_port_does_not_stay_with_a_slot_that_never_could_start(sim, sleeps, edit):
+    def slots(old, new, *flags):
+        broken = web("--v=2", "--exit=1", *flags, name="new", front=new, on_demand=sleeps)
+        return web("--v=1", name="old", front=old) | broken
+
+    sim.start(slots(9000, 9001))
+    sim.sleep(35)
+    sim.proxy.tables[:] = sim.proxy.tables[-1:]
+    error = sim.reload(slots(None, 9000, *edit)).error
+    assert "new did not come up" in error
+    assert (ever_behind(sim), sim.shown("old")["front"]["port"]) == ([["1"]], 9000)
+    assert edit or "fails too" not in error

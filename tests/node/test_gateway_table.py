@@ -9,6 +9,7 @@ from tests.support.memory import MemoryGroup
 from tests.support.scenes import web
 from trtllmd.common.errors import ConfigError
 from trtllmd.gateway.table import TABLE
+from trtllmd.node.fronts import gateway_processes
 
 
 class SlowToList(MemoryGroup):
@@ -72,3 +73,15 @@ def test_a_warning_about_the_table_goes_with_the_gateway(sim):
         sim.wait(sim.node.reloader.reload(0))
         sim.sleep(1)
         assert ("table can't be written" in str(sim.node.status.warnings())) == is_warned_of
+
+
+def test_a_gateway_that_hangs_is_killed_and_replaced(sim, monkeypatch):
+    hangs = [3]
+    monkeypatch.setattr(
+        gateway_processes, "until_hung", lambda *_: asyncio.sleep(hangs.pop() if hangs else 9999)
+    )
+    sim.gateway_port = 9000
+    sim.start({})
+    sim.sleep(10)
+    assert [group.running for group in sim.backend.groups] == [False, True]
+    assert sim.node.status.warnings() == ["the gateway hung, and was killed; starting another"]

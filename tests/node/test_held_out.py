@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.llm.random_llama import write_model
+from tests.support.memory_llm import LlmGroup, llm
 from tests.support.scenes import HANGS, numbers, run, running, web
 from tests.support.simulation import slot
 from trtllmd.node.errors import Refused
@@ -247,3 +249,56 @@ def test_an_ended_launch_of_unknown_secrets_is_withheld_if_its_slot_has_any(sim,
         path.write_text(json.dumps(stored))
     sim.respawn()
     assert sim.node.given_secrets.last_withheld("web") == withheld
+
+
+def reload(sim):
+    assert sim.reload().error is None
+
+
+@pytest.mark.parametrize("front", [9000, None])
+@pytest.mark.parametrize("replicas", [None, 2])
+@pytest.mark.parametrize("steps", [(reload, reboot, reload), (reboot, reload, reboot)])
+def test_a_rename_does_not_undo_a_rollback(sim, front, replicas, steps):
+    def versions():
+        return [(name[:3], *running(sim, name)) for name in sim.states()]
+
+    count, same = replicas or 1, {"front": front, "replicas": replicas}
+    run(sim, web("--v=1", name="old", **same))
+    sim.reload(web("--v=2", name="old", **same))
+    sim.rollback("old")
+    sim.write(web("--v=2", name="new", **same))
+    for step in steps:
+        step(sim)
+        sim.sleep(5)
+        assert [version for _, version in versions()] == ["1"] * count
+    assert versions() == [("new", "1")] * count
+    assert all("`trtllmctl rollout new`" in sim.shown(name)["drift"] for name in sim.states())
+    assert (sim.reload(only="new").error, versions()) == (None, [("new", "2")] * count)
+
+
+def test_a_slot_that_is_added_with_a_rolled_back_version_gets_it(sim):
+    run(sim, web("--v=1"))
+    sim.reload(web("--v=2"))
+    sim.rollback("web")
+    trial = web("--v=2", name="trial", front=None)
+    assert sim.reload(web("--v=2") | trial).error is None
+    assert (running(sim, "web"), running(sim, "trial")) == (["1"], ["2"])
+    assert sim.reload(trial).error is None
+    assert (list(sim.states()), len(sim.groups("trial"))) == (["trial"], 1)
+
+
+def test_a_rename_leaves_a_rolled_back_slot_be_if_its_files_are_no_longer_there(sim):
+    def slots(name, model):
+        return {name: llm("vllm", model=str(sim.folder / model), front=9000)}
+
+    sim.backend.new_group = LlmGroup
+    for model in ("one", "two"):
+        (sim.folder / model).mkdir()
+        write_model(sim.folder / model)
+    run(sim, slots("old", "one"))
+    sim.reload(slots("old", "two"))
+    sim.rollback("old")
+    (sim.folder / "one/tokenizer_config.json").write_text("{}")
+    report = sim.reload(slots("new", "two"))
+    assert (sim.states(), len(sim.backend.groups)) == ({"old": "ready"}, 3)
+    assert "`trtllmctl rollout new`" in report.proposal.notes[-1]

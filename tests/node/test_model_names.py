@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.llm.random_llama import write_model
 from tests.support.memory_llm import LlmGroup, llm
 from tests.support.scenes import running
 
@@ -85,3 +86,9 @@ def test_two_slots_of_one_model_change_apart(sim):
     start(sim, {"a": server(), "b": server()})
     assert sim.reload({"a": server("--exit=1"), "b": server("--v=2")}).error
     assert (running(sim, "a"), running(sim, "b")) == (["1"], ["2"])
+
+
+def test_a_reload_says_that_another_model_ends_the_name_of_the_last(sim, tmp_path):
+    start(sim, {"chat": server()})
+    report = sim.reload({"chat": server(model=str(write_model(tmp_path)))})
+    assert report.proposal.notes == (f"Model names that stop working: {OWN}.",)

@@ -278,3 +278,18 @@ def test_the_dry_run_of_a_rename_says_where_the_new_server_starts(sim, gpus, siz
     is_beside = old.running
     assert sim.wait(change).error is None
     assert (f"on GPU {sim.gpus('new')[0]}; clients notice nothing" in said) == is_beside, said
+
+
+@pytest.mark.parametrize("size", [6, 26])
+@pytest.mark.parametrize("how", ["a drain", "a change"])
+def test_slots_that_leave_a_card_together_stay_together(sim, size, how):
+    def slots(version):
+        ports = {"x": 9100, "y": 9101, "z": 9102}
+        return {name: sized(size, f"--v={version}", front=port) for name, port in ports.items()}
+
+    run(sim, slots(1), virtual_gpus=4)
+    if how == "a drain":
+        sim.wait(sim.begin_cordon(0, drain=True))
+    else:
+        assert sim.reload(slots(2)).error is None
+    assert len({gpu for name in "xyz" for gpu in sim.gpus(name)}) <= (1 if how == "a drain" else 2)

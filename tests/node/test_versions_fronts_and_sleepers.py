@@ -266,3 +266,24 @@ class TestSleepers:
         sim.group("a").exit(-9)
         sim.sleep(3)
         assert sim.state("a") == "sleeping"
+
+
+@pytest.mark.parametrize(("gpus", "card"), [(2, 2), ([1, 2], 2), (2, 1)])
+def test_status_says_why_a_sleeper_cannot_wake_though_no_request_waits(sim, gpus, card):
+    begin(sim, {"on": slot(gpus=[0])} | on_demand("a", gpus=gpus) | on_demand("b"), 3)
+    sim.wait(sim.begin_cordon(card, drain=False))
+    [warning] = sim.shown("a")["warnings"]
+    assert warning.startswith(f"it can't wake, as GPU {card} (GPU-virtual-{card}) is cordoned")
+    assert sim.shown("b")["warnings"] == []
+    sim.act("stop", "on")
+    assert bool(sim.shown("a")["warnings"]) == (gpus != 2)
+
+
+def test_a_sleeper_whose_loads_fail_says_so_until_one_has_passed(sim):
+    begin(sim, on_demand("a", "--exit=1", restart={"max_failures": 1}), 1)
+    assert not by_hand(sim, "a", True).ok
+    sim.until_state("a", "sleeping")
+    assert sim.shown("a")["warnings"][0].startswith("its last start failed: ")
+    sim.reload(on_demand("a"))
+    assert by_hand(sim, "a", True).ok and by_hand(sim, "a", False).ok
+    assert sim.shown("a")["warnings"] == []

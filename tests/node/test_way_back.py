@@ -424,3 +424,18 @@ def test_a_crash_after_a_new_version_is_not_tied_to_a_failure_before_it(sim, fro
     sim.sleep(1)
     outage = sim.node.slots["web"].history.stored.outage
     assert (outage.first.exit_code, outage.failures) == (4, 1)
+
+
+def test_status_says_that_a_way_back_which_failed_has_left_two_versions(sim):
+    run(sim, web("--v=1", replicas=2), virtual_gpus=2)
+    reload = sim.begin_reload(web("--v=2", replicas=2))
+    sim.until(lambda: running(sim, "web-2") == ["2"])
+    sim.sleep(29)
+    sim.begin_cordon(0, drain=True)
+    assert sim.wait(reload).error
+    sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+    sim.until_ready()
+    assert running(sim, "web-1") + running(sim, "web-2") == ["1", "2"]
+    [warning] = sim.node.status.warnings()
+    assert warning.startswith("the replicas of web run different versions; `trtllmctl rollout web`")
+    assert (sim.reload(only="web").error, sim.node.status.warnings()) == (None, [])

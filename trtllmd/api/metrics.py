@@ -172,6 +172,9 @@ class NodeMetrics(Collector):
         yield _counter("slot_wakes", "Wakes.", ["slot", "how"], wakes)
         times = [([name], one["last_wake_seconds"]) for name, one in found.items()]
         yield _gauge("slot_wake_seconds", "How long its last wake took.", ["slot"], times)
+        status, by_name = self._node.status, self._node.slots
+        stuck = [([name], bool(status.obstacle_to_wake(by_name[name]))) for name in found]
+        yield _gauge("slot_cannot_wake", "1 if it lacks a GPU, or last failed.", ["slot"], stuck)
         held = [([name], one["held_bytes"] or 0) for name, one in found.items()]
         yield _gauge("slot_checkpoint_bytes", "Host memory that it holds asleep.", ["slot"], held)
 

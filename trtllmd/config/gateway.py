@@ -80,6 +80,8 @@ def _by_digest(keys: dict[str, str], path: str) -> dict[str, str]:
         # A bare key in base64 reads as a name and its padding, so the name is not shown.
         if not key.strip("="):
             raise refusal(path, f"entry {number} lacks its name or its key. Write NAME=KEY.")
+        if name.startswith("sk-") and len(name) > len(key):
+            raise refusal(path, f"entry {number} has its key before its name. Write NAME=KEY.")
         if not re.fullmatch("[!-~]+", key):
             raise refusal(path, f"the key of {name} holds a space or a non-ASCII sign.")
         if (other := names.setdefault(hashlib.sha256(key.encode()).hexdigest(), name)) != name:

@@ -40,7 +40,8 @@ class LastGood:
     def plan(self) -> tuple[InForce, list[str]]:
         """Returns the plan to start with, and why any last good version is not in it."""
         plan, notes = self._from_file, []
-        for held in self._state.held_out:
+        for stored in self._state.held_out:
+            held = held_out.renamed(stored, plan.blueprints, self._versions, self._context.node_id)
             if held_out.is_in(held, plan.blueprints, self._context.node_id):
                 names = ", ".join(held.digests)
                 try:

@@ -57,7 +57,9 @@ def _effect(slot: str, batch: Batch, world: World) -> str | None:
         return f"it has no front, so {meanwhile} until the new server has loaded{_cut(active)}"
     if isinstance(found := _spare_place(new, batch, world), Blueprint):
         indices = format_ranges(gpu.index or 0 for gpu in found.assignment.gpus)
-        where = f", on GPU {indices}" if indices else ""
+        # Where several start on shared cards, each one's card depends on their order.
+        is_sure = not found.assignment.shared or sum(map(bool, batch.values())) == 1
+        where = f", on GPU {indices}" if indices and is_sure else ""
         return f"the new server starts before the old one stops{where}; clients notice nothing"
     hold = format_duration(new.settings.front.hold)
     meanwhile = (

@@ -65,7 +65,7 @@ def turned_back(world: World, goal: Goal, cause: str) -> Goal:
     """Returns the goal headed for its last good version. A copy that still runs that one stays."""
     running = {slot: _where_it_runs(world, old) for slot, old in goal.good.items()}
     good = {slot: running[slot] or old for slot, old in goal.good.items()}
-    on_trial = tuple(filter(running.get, goal.on_trial))
+    on_trial = tuple(s for s in goal.on_trial if running[s] and not _only_takes_over(goal, s))
     return changed(goal, stage="back", error=cause, good=good, on_trial=on_trial, forced=())
 
 
@@ -109,6 +109,13 @@ def differing(old: Batch, new: Batch, *, versions_only: bool = False) -> list[st
         return not is_edited and is_same_version(one, other)
 
     return [slot for slot in old | new if not is_alike(old.get(slot), new.get(slot))]
+
+
+def _only_takes_over(goal: Goal, slot: str) -> bool:
+    """Says whether the slot keeps its version, and is on trial only as it is to get an address."""
+    old, new = goal.good[slot], goal.target[slot]
+    is_same = old and new and is_same_version(old, new)
+    return bool(is_same and addresses_of({slot: new}) - addresses_of({slot: old}))
 
 
 def _where_it_runs(world: World, version: Blueprint | None) -> Blueprint | None:

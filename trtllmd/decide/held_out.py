@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 
+from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.state.records import Goal, HeldOut
@@ -20,14 +21,14 @@ def hold(
     """Returns the record that keeps these blueprints of these replica sets out."""
     members: dict[str, list[object]] = {name: [] for name in sets}
     for one in sorted(blueprints, key=lambda one: one.name):
-        # A rollback is of a version alone, whatever the number of replicas or the front.
+        # A rollback is of a version alone, whatever its name, its front or the number of replicas.
         if one.set_name in members and not (is_rollback and members[one.set_name]):
             image = one.survey.container.image.id if one.survey.container else None
             settings = one.settings
             files: object = one.survey.files
             if is_rollback:
                 masked = version_of(one, (), node_id)
-                settings = masked.settings.served_as(SlotSettings(name=one.set_name))
+                settings = changed(masked.settings.served_as(SlotSettings(name="")), name="")
                 files = [masked.files, masked.plain_env_digest]
             read = [one.survey.facts.resolved, image, one.survey.links, files]
             # Without the defaults, a release that adds a key does not make it another version.
@@ -58,6 +59,23 @@ def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
     """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
     return hold(held.digests, blueprints.values(), held.reason, node_id, held.is_rollback) == held
+
+
+def renamed(
+    held: HeldOut, on_disk: Mapping[str, Blueprint], known: Collection[str], node_id: str
+) -> HeldOut:
+    """Returns the record under the name that the file now has for a rolled-back set.
+
+    The old name stays in it while that is one of the `known` sets, so that both change or neither.
+    """
+    sets = dict.fromkeys(one.set_name for one in on_disk.values())
+    new_names = [name for name in sets if name in held.digests] or [*sets.keys() - known]
+    old_names = [name for name in held.digests if name in known and name not in sets]
+    for name in sorted(new_names) if held.is_rollback else ():
+        moved = hold([*old_names, name], on_disk.values(), held.reason, node_id, is_rollback=True)
+        if moved.digests[name] in held.digests.values():
+            return moved
+    return held
 
 
 def drift_of(held: HeldOut, set_name: str, on_disk: Container[str] = ()) -> str:

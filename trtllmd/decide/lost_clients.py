@@ -27,11 +27,12 @@ def by_names(old: Mapping[str, Blueprint], new: Mapping[str, Blueprint]) -> Iter
         {name for one in plan.values() for name in claimed_names(one.settings)}
         for plan in (old, new)
     )
-    if lost := before - after:
+    offered = {model for model, sets in _sets_by_namesake(old).items() if len(sets) == 1}
+    namesakes = _sets_by_namesake(new)
+    if lost := (before | offered) - after - namesakes.keys():
         yield f"Model names that stop working: {', '.join(sorted(lost))}."
-    earlier = _sets_by_namesake(old)
-    for model, sets in _sets_by_namesake(new).items():
-        if len(sets) > 1 and len(earlier.get(model, ())) == 1 and model not in after:
+    for model, sets in namesakes.items():
+        if len(sets) > 1 and model in offered - after:
             yield (
                 f"{' and '.join(sorted(sets))} both serve {model}, so its own name stops working "
                 "at the gateway. To keep that name, add it to the aliases of one."

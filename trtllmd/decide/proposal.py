@@ -68,7 +68,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
     held = {name: one for one in holds for name in one.digests} if draft.on_disk else {}
     earlier = {name: one for name, one in draft.rolled_back.items() if one.set_name in held}
-    left = {*leave, *held.keys() - {one.set_name for one in earlier.values()}}
+    restored = {name for one in earlier.values() for name in held[one.set_name].digests}
+    left = {*leave, *held.keys() - restored}
 
     def is_ours(one: Blueprint) -> bool:
         return one.set_name not in left and draft.only in (None, one.name, one.set_name)
@@ -183,9 +184,10 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
     asked = {
         one.set_name for one in draft.blueprints.values() if draft.only in (one.name, one.set_name)
     }
+    known = {one.set_name for one in (world.in_force | world.wanted).values()}
     return tuple(
         one
-        for one in world.held_out
+        for one in (held_out.renamed(h, draft.blueprints, known, node_id) for h in world.held_out)
         if asked.isdisjoint(one.digests) and held_out.is_in(one, draft.blueprints, node_id)
     )
 

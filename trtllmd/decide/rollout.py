@@ -12,7 +12,6 @@ The rules:
 from collections.abc import Collection, Iterable
 
 from trtllmd.allocation.claims import Claim, ClaimFilter, Kind, promised
-from trtllmd.common.record import changed
 from trtllmd.decide import spare
 from trtllmd.decide.standby import can_lend_gpus
 from trtllmd.decide.steps import (
@@ -33,7 +32,7 @@ from trtllmd.decide.ties import only_in
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import is_same_version
+from trtllmd.plan.diff import is_same_but_for_name
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import RUNNING, Phase
 from trtllmd.state.records import Batch, Goal
@@ -289,8 +288,7 @@ class Rollout:
         old, new = goal.good[giver], self._aim[heir]
         if not (old and new and goal.has_served) or (active and active.is_stopped):
             return False
-        renamed = changed(new.settings, name=old.name, replica_set=old.settings.replica_set)
-        return not is_same_version(old, changed(new, settings=renamed))
+        return not is_same_but_for_name(old, new)
 
     def _readiness(self, slot: str) -> tuple[bool, bool]:
         active = self._world.active(slot)

@@ -95,7 +95,8 @@ def place(
     that a sleeper needs. A slot that shares prefers a card that is shared already.
     """
     taken = taken.union(world.claims.too_full(blueprint.assignment, has_gpus))
-    shared = world.claims.gpus(lambda claim: claim.kind is Kind.PLANNED)
+    # The cards of further copies count too, or slots that leave one card together would scatter.
+    shared = world.claims.gpus(lambda claim: claim.kind in (Kind.PLANNED, Kind.BESIDE))
     needed, (in_use, busy) = _needed_by_sleepers(world, blueprint), world.context.avoided
     unshared = world.pool.cards.keys() - shared
     whole = [needed.union(unshared)] if blueprint.assignment.shared else []

@@ -77,14 +77,19 @@ class Master:
 
     def connect(self, name: str = MASTER) -> socket.socket:
         """Connects to one of the sockets in HAProxy's folder. This blocks."""
-        connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        try:
-            with socket_address(str(self._folder / name)) as address:
-                connection.connect(address)
-        except OSError:
-            connection.close()
-            raise
-        return connection
+        return connect(self._folder / name)
+
+
+def connect(path: Path) -> socket.socket:
+    """Returns a non-blocking connection to a Unix socket. This blocks if its folder hangs."""
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    try:
+        with socket_address(str(path)) as address:
+            connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
 
 
 def _batches(commands: Sequence[str]) -> Iterator[list[str]]:

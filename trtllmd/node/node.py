@@ -169,7 +169,7 @@ class Node:
         )
         versions = self.versions
         given = self.given_secrets = GivenSecrets(secrets, versions, node_file)
-        drift, outcomes = Drift(config_path, plan, slots), Outcomes(plan, slots)
+        drift, outcomes = Drift(config_path, config, plan, slots), Outcomes(plan, slots)
         safeguards = Safeguards(plan, slots, gate, fronts)
         goals = Goals(plan, slots, versions, outcomes, events)
         snapshots = Snapshots(

@@ -4,7 +4,7 @@ import asyncio
 from typing import Literal
 
 from trtllmd.allocation.assignment import AssignedGpu
-from trtllmd.allocation.claims import Claim, Claims, Kind
+from trtllmd.allocation.claims import Claims
 from trtllmd.common.folder_calls import NO_ANSWER
 from trtllmd.groups.base import Backend
 from trtllmd.node.changes.drift import Drift
@@ -12,8 +12,11 @@ from trtllmd.node.fronts.fronts import Fronts
 from trtllmd.node.gpus.users import stray_warning
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.plan_in_force import PlanInForce
+from trtllmd.node.sleep.obstacles import WakeObstacles
 from trtllmd.node.sleep.sleepers import Sleepers
 from trtllmd.node.slots import Slots
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import is_same_but_for_name
 from trtllmd.slot.machine import ASLEEP, RUNNING, SERVING, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.state.warnings import Warnings
@@ -38,7 +41,7 @@ class NodeStatus:
     ) -> None:
         self._plan, self._slots, self._gpus = plan, slots, gpus
         self._backend, self._warnings, self._drift, self._fronts = backend, warnings, drift, fronts
-        self._claims, self._sleepers = claims, sleepers
+        self._sleepers, self._obstacles = sleepers, WakeObstacles(slots, claims, gpus)
         self._refreshing: asyncio.Future[tuple[bool, None]] | None = None
 
     async def refresh(self) -> None:
@@ -66,7 +69,23 @@ class NodeStatus:
             if goal.is_under_way and any(goal.good.values()) and any(goal.target.values()):
                 going = "being undone" if goal.stage == "back" else "under way"
                 found.append(f"a rollout of {name} is {going}")
+        found += (
+            f"the replicas of {name} run different versions; `trtllmctl rollout {name}` gives all "
+            "of them the config's"
+            for name in self._mixed_sets()
+        )
         return found
+
+    def _mixed_sets(self) -> list[str]:
+        """Returns the sets that a change has left on two versions, as when its way back failed."""
+        plan, firsts, mixed = self._plan, dict[str, Blueprint](), dict[str, None]()
+        drifting = {one.set_name for name, one in plan.blueprints.items() if name in plan.drift}
+        settled = drifting - plan.goals.keys()
+        for one in plan.blueprints.values():
+            first = firsts.setdefault(one.set_name, one)
+            if one.set_name in settled and not is_same_but_for_name(first, one):
+                mixed[one.set_name] = None
+        return [*mixed]
 
     def drift(self, slot: str) -> str | None:
         why = self._plan.drift.get(slot)
@@ -87,11 +106,8 @@ class NodeStatus:
         trouble = self._sleepers.trouble_of(slot.current)
         if trouble and on_demand and on_demand.sleep != "stop":
             found.append(f"{trouble}; it starts cold")
-        if on_demand and (mover := self._mover_onto(slot)):
-            found.append(
-                f"it can't wake, as {mover} has moved to its GPU; `trtllmctl restart {mover}` "
-                "gives that back once another is free"
-            )
+        if obstacle := self.obstacle_to_wake(slot):
+            found.append(obstacle)
         if slot.name in self._fronts.closed:
             found.append("it takes no new request, and sleeps once the present ones have ended")
         if slot.leaving and slot.phase in SERVING:
@@ -122,16 +138,8 @@ class NodeStatus:
             ]
         return found
 
-    def _mover_onto(self, sleeper: Slot) -> str | None:
-        """Returns the always-on slot that a bad card has driven into a pinned sleeper's room."""
-
-        def stays(claim: Claim) -> bool:
-            is_other = claim.kind is Kind.PLANNED and claim.slot != sleeper.name
-            return is_other and self._slots[claim.slot].wanted
-
-        place = sleeper.blueprint.assignment
-        claims = self._claims.in_the_way(place, stays) if isinstance(place.requested, tuple) else ()
-        return next((one.slot for one in claims if isinstance(one.assignment.requested, int)), None)
+    def obstacle_to_wake(self, slot: Slot) -> str | None:
+        return self._obstacles.of(slot)
 
     def gpu_health(self, gpu: AssignedGpu) -> tuple[GpuHealth, str | None]:
         """Returns the GPU's health, and the reason if it is cordoned or lost."""

@@ -63,6 +63,11 @@ def is_same_version(old: Blueprint, new: Blueprint) -> bool:
     return compare(old, changed(new, assignment=old.assignment)).kind != "restarted"
 
 
+def is_same_but_for_name(one: Blueprint, other: Blueprint) -> bool:
+    renamed = changed(other.settings, name=one.name, replica_set=one.settings.replica_set)
+    return is_same_version(one, changed(other, settings=renamed))
+
+
 def edited_keys(old: SlotSettings, new: SlotSettings) -> tuple[str, ...]:
     differing = _differences(old.model_dump(), new.model_dump())
     keys = [

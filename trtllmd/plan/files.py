@@ -10,7 +10,7 @@ from functools import lru_cache
 from glob import escape, glob
 from itertools import islice
 
-from trtllmd.config.settings import SlotSettings
+from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.hub.choose import files_to_load
 from trtllmd.hub.facts import Wanted
 from trtllmd.models.checkpoint import is_halved_at_load
@@ -42,12 +42,14 @@ _FIRST_PART = re.compile(r"-00001(-of-[0-9]{5}\.gguf)$")
 _MAX_FILES, _MAX_READ = 2000, 2**20
 
 
-def fingerprints(slot: SlotSettings, facts: ModelFacts) -> dict[str, str]:
+def fingerprints(slot: SlotSettings, facts: ModelFacts, node: NodeSettings) -> dict[str, str]:
     """Fingerprints each folder of the model, and each file that a flag names. This blocks."""
     flags = (*_FILE_FLAGS[slot.runtime], *_KEY_FLAGS) if slot.runtime in _FILE_FLAGS else ()
     folders = () if facts.hub else facts.folders  # The files of a commit never change.
     paths = [*folders, *_named_by(slot, flags)]
-    return {path: found for path in paths if (found := _fingerprint(path))}
+    # The daemon's own folders may lie in the model's, and every launch writes to them.
+    own = {*map(os.path.realpath, filter(None, (node.runtime_dir, node.state_dir, node.cache_dir)))}
+    return {path: found for path in paths if (found := _fingerprint(path, own))}
 
 
 def weights_size(path: str) -> int | None:
@@ -98,17 +100,18 @@ def _named_by(slot: SlotSettings, flags: tuple[str, ...]) -> Iterator[str]:
             yield on_host
 
 
-def _fingerprint(path: str) -> str:
-    files = islice(_files_at(path), _MAX_FILES)
+def _fingerprint(path: str, skipped: set[str]) -> str:
+    files = islice(_files_at(path, skipped), _MAX_FILES)
     marks = [(os.path.relpath(file, path), mark) for file in files if (mark := _mark(file))]
     # It may stand for a key, so it is too short to confirm a guess.
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:6] if marks else ""
 
 
-def _files_at(path: str) -> Iterator[str]:
+def _files_at(path: str, skipped: set[str]) -> Iterator[str]:
     yield from parts_of(path)
     for parent, folders, names in os.walk(path):
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__pycache__")))
+        visible = (name for name in folders if not name.startswith((".", "__pycache__")))
+        folders[:] = sorted(n for n in visible if os.path.realpath(f"{parent}/{n}") not in skipped)
         loaded = (name for name in names if name.endswith(_LOADED) and not name.startswith("."))
         yield from (os.path.join(parent, name) for name in sorted(loaded))
 

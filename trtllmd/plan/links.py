@@ -2,7 +2,7 @@
 
 import os
 
-from trtllmd.config.settings import SlotSettings
+from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.hub.cache import newer_commit
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.files import changed_files, fingerprints
@@ -49,12 +49,12 @@ def reads_disk(blueprint: Blueprint) -> bool:
     )
 
 
-def changed_file(blueprint: Blueprint) -> str | None:
+def changed_file(blueprint: Blueprint, node: NodeSettings) -> str | None:
     """Describes the first change to the slot's files, or a newer cached commit. This blocks."""
     pin = blueprint.survey.facts.hub
     if pin and (commit := newer_commit(pin)):
         return f"the cache now has commit {commit[:12]} of {pin.wanted.repo}"
-    now = fingerprints(blueprint.settings, blueprint.survey.facts)
+    now = fingerprints(blueprint.settings, blueprint.survey.facts, node)
     paths = changed_files(blueprint.survey.files, now)
     return f"{paths[0]} has changed since the slot last read it" if paths else None
 

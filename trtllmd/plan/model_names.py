@@ -12,9 +12,9 @@ from trtllmd.runtimes.spec import LaunchSpec
 
 def claimed_names(slot: SlotSettings) -> list[str]:
     """Returns the names that the operator has chosen for a slot that the gateway offers."""
-    return (
-        [*dict.fromkeys((*slot.gateway_names, *_given_names(slot)))] if slot.gateway_names else []
-    )
+    if not slot.gateway_names:
+        return []
+    return [*dict.fromkeys((*slot.gateway_names, *_given_names(slot)))]
 
 
 def namesake(blueprint: Blueprint) -> str | None:

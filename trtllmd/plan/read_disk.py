@@ -88,7 +88,7 @@ def take_survey(
 
     if slot.model and facts.resolved and (slot.gpu_memory or slot.on_demand or slot.standby):
         facts = changed(facts, weights=weights_size(facts.resolved))
-    files = fingerprints(slot, facts)
+    files = fingerprints(slot, facts, node)
     problems += host.missing_hooks()
     lost = [Problem(_SECRET_IS_GONE, severity=Severity.ABSENT)] if is_sealed(slot) else []
     if slot.container:

@@ -131,9 +131,11 @@ class Drafts:
         return earlier
 
     async def _rolled_back(self, on_disk: dict[str, Blueprint]) -> dict[str, Blueprint]:
-        """Returns the rolled-back sets whose secrets, replicas or front are new in the file."""
+        """Returns the rolled-back sets that the file gives another name, secret, size or front."""
         found, node_id = dict[str, Blueprint](), self._plan.context().node_id
-        for held in self._plan.held_out:
+        known = {one.set_name for one in (self._plan.blueprints | self._plan.wanted()).values()}
+        for stored in self._plan.held_out:
+            held = held_out.renamed(stored, on_disk, known, node_id)
             members = [one for one in on_disk.values() if one.set_name in held.digests]
             present = [one for one in self._plan.wanted().values() if one.set_name in held.digests]
             is_set_back = held.is_rollback and members and present

@@ -15,13 +15,16 @@ from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import edited_keys
 from trtllmd.plan.links import changed_file, flipped_link, reads_disk
 from trtllmd.plan.read_container import moved_tag
+from trtllmd.state.live_config import LiveConfig
 
 Found = dict[str, tuple[Blueprint, str | None]]
 
 
 class Drift:
-    def __init__(self, config_path: str, plan: PlanInForce, slots: Slots) -> None:
-        self._path, self._plan, self._slots = config_path, plan, slots
+    def __init__(
+        self, config_path: str, config: LiveConfig, plan: PlanInForce, slots: Slots
+    ) -> None:
+        self._path, self._config, self._plan, self._slots = config_path, config, plan, slots
         # These are apart, so that one that hangs does not stop the looks at the others.
         self._models, self._engines, self._configs = map(
             FolderCalls, ("a model's folder", "a container engine", config_path)
@@ -59,7 +62,8 @@ class Drift:
         calls = self._models if slots is None else FolderCalls(self._models.path)
 
         def look() -> list[tuple[Blueprint, str | None, str | None]]:
-            return [(one, flipped_link(one), changed_file(one)) for one in blueprints]
+            node = self._config.node
+            return [(one, flipped_link(one), changed_file(one, node)) for one in blueprints]
 
         with suppress(OSError):
             for one, link, file in await calls.call(look) if blueprints else ():

@@ -131,9 +131,9 @@ class Gateway:
         holders: dict[str, set[str]] = {}
         takers: dict[str, set[str]] = {}
         for slot in self._slots:
-            route = route_of_set.get(slot.blueprint.set_name, "")
-            for name in self._own_names(slot) if route in offered and not slot.leaving else ():
-                (takers if self._is_newcomer(slot) else holders).setdefault(name, set()).add(route)
+            own = route_of_set.get(slot.blueprint.set_name, "")
+            for name in self._own_names(slot) if own in offered and not slot.leaving else ():
+                (takers if self._is_newcomer(slot) else holders).setdefault(name, set()).add(own)
         unshared = {
             name: min(users)
             for name, users in (takers | holders).items()

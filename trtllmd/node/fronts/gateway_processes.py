@@ -21,6 +21,7 @@ from trtllmd.front.gateway import LANES, ROUTE, process_socket
 from trtllmd.front.routes import Server
 from trtllmd.gateway.table import TABLE
 from trtllmd.groups.base import Backend, Group
+from trtllmd.node.fronts.gateway_probe import until_hung
 from trtllmd.node.fronts.spec import group_spec
 from trtllmd.runtimes.assemble.environment import inherited
 from trtllmd.slot.launcher import keep_no_record
@@ -139,10 +140,15 @@ class GatewayProcesses:
 
     def _follow(self, lane: int, group: Group) -> _Process:
         async def follow() -> None:
-            await group.ended()
+            socket = self._paths.front_folder / process_socket(lane)
+            hang = until_hung(group, socket, self._store.folder)
+            if has_hung := await first(group.ended(), hang) == 1:
+                group.kill()
+                await group.ended()
             await group.cleared(on_stuck=lambda _: None)
             if process is self._newest:
-                self._warnings.add(f"{_how_it_ended(group)}; starting another", ROUTE)
+                how = "the gateway hung, and was killed" if has_hung else _how_it_ended(group)
+                self._warnings.add(f"{how}; starting another", ROUTE)
             group.release()
             del self._running[lane]
             self._serving = [one for one in self._serving if one is not process]

@@ -277,3 +277,21 @@ def test_a_hung_mount_delays_no_edit_of_another_slot(sim, monkeypatch, only):
     finally:
         mount.set()
     assert (waits[0], running(sim, "api"), running(sim, "web")) == (0.01, ["2"], ["1"])
+
+
+@pytest.mark.parametrize("flaws", [(), ("--exit=1",)])
+def test_a_reload_that_a_later_one_overtakes_still_awaits_its_edit(sim, flaws):
+    run(sim, web("--v=1"))
+    preflight, delays = sim.backend.preflight, [4]
+
+    async def slow_once(blueprint, freed=()):
+        await asyncio.sleep(delays.pop() if delays else 0)
+        return await preflight(blueprint, freed)
+
+    sim.backend.preflight = slow_once
+    earlier = sim.begin_reload(web("--v=2", *flaws))
+    sim.sleep(1)
+    sim.begin_reload()
+    report = sim.wait(earlier)
+    assert [change.kind for change in report.proposal.changes] == ["restarted"]
+    assert (bool(report.error), running(sim, "web")) == (bool(flaws), ["1" if flaws else "2"])

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from trtllmd.common.errors import ConfigError
 from trtllmd.common.task_group import Tasks
@@ -30,6 +31,11 @@ _VERBS = {"added": "add", "removed": "remove", "restarted": "restart", "updated"
 Read = Callable[[], Awaitable[Draft]]
 
 
+class _Wish(NamedTuple):
+    time: int
+    is_whole_file: bool = False
+
+
 class Reloader:
     def __init__(
         self,
@@ -53,7 +59,7 @@ class Reloader:
         self._listeners: list[Callable[[NodeSettings], None]] = []
         # Commands read the disk side by side. These keep a slow one from undoing a later one.
         self._clock, self._last_reload = itertools.count(1), 0
-        self._last_wish: dict[str, int] = {}  # by replica set
+        self._last_wish: dict[str, _Wish] = {}  # by replica set
 
     def subscribe(self, listener: Callable[[NodeSettings], None]) -> None:
         """Adds a listener that gets each new [node], before anything changes."""
@@ -131,7 +137,7 @@ class Reloader:
             sets = next((list(group) for group in tied_goals(world) if own in group), [own])
             if dry_run:
                 return ReloadReport(way_back(world, sets))
-            self._last_wish |= dict.fromkeys(sets, next(self._clock))
+            self._last_wish |= dict.fromkeys(sets, _Wish(next(self._clock)))
             self._goals.abort(world, sets, f"an operator ended the change of {name}")
             return await self._watch(way_back(world, sets), None, sets)
 
@@ -190,13 +196,18 @@ class Reloader:
             if self._last_reload < began or not draft.on_disk:  # Or else the file may be newer.
                 break
         plan, world = self._plan, self._reconciler.world()
-        newer = {name for name, when in self._last_wish.items() if when > asked}
+        # A later reload wants what this draft of the file does, so both wait for that change.
+        newer = {
+            name
+            for name, wish in self._last_wish.items()
+            if wish.time > asked and not (wish.is_whole_file and draft.on_disk)
+        }
         proposal = propose(world, draft, leave=newer)
         if draft.on_disk:
             self._take_file(draft.on_disk, whole=draft.only is None)
             self._last_reload = self._last_reload if draft.only else began
         written = self._goals.want(world, draft, proposal, author)
-        self._last_wish |= dict.fromkeys(written, asked)
+        self._last_wish |= dict.fromkeys(written, _Wish(asked, author.how == "reload"))
         left = {
             slot for slot, one in (world.in_force | world.wanted).items() if one.set_name in newer
         }

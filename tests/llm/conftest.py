@@ -1,4 +1,4 @@
-"""Real llama.cpp, vLLM and SGLang on the CPU, and the host's own vLLM on its first GPU."""
+"""Real llama.cpp, vLLM and SGLang on the CPU, and the host's vLLM and SGLang on its first GPU."""
 
 import os
 import shutil
@@ -117,17 +117,25 @@ def vllm_tp2(cache, download):
     return _vllm(cache, download(GPT2), 2)  # SmolLM2's 9 heads don't divide
 
 
+def _on_a_gpu(node, folder, runtime):
+    if not (shutil.which("nvidia-smi") and shutil.which(runtime)):
+        pytest.skip(f"needs an idle NVIDIA GPU with 24 GB, and {runtime} on the PATH")
+    node.settings["virtual_gpus"] = None
+    return {"runtime": runtime, "executable": runtime, "model": write_model(folder)}
+
+
 @pytest.fixture
 def vllm_gpu(node, tmp_path):
-    if not (shutil.which("nvidia-smi") and shutil.which("vllm")):
-        pytest.skip("needs an idle NVIDIA GPU with 24 GB, and vllm on the PATH")
-    node.settings["virtual_gpus"] = None
-    return {
-        "runtime": "vllm",
-        "model": write_model(tmp_path),
+    return _on_a_gpu(node, tmp_path, "vllm") | {
         "args": ["--load-format=dummy", "--max-num-seqs=1"],
         "env": {"VLLM_API_KEY": KEY, "VLLM_NO_USAGE_STATS": 1},
     }
+
+
+@pytest.fixture
+def sglang_gpu(node, tmp_path):
+    args = ["--load-format=dummy", "--max-running-requests=1", "--api-key", KEY]
+    return _on_a_gpu(node, tmp_path, "sglang") | {"args": args, "env": {}}
 
 
 @pytest.fixture(params=[EMBEDDER, RERANKER], ids=["embedder", "reranker"])
@@ -167,6 +175,7 @@ def sglang(cache, download):
         pytest.param("vllm_tp2", marks=pytest.mark.extra),
         pytest.param("vllm_gpu", marks=pytest.mark.gpu),
         pytest.param("sglang", marks=pytest.mark.extra),
+        pytest.param("sglang_gpu", marks=pytest.mark.gpu),
     ]
 )
 def llm(request, node):

@@ -293,3 +293,31 @@ def test_slots_that_leave_a_card_together_stay_together(sim, size, how):
     else:
         assert sim.reload(slots(2)).error is None
     assert len({gpu for name in "xyz" for gpu in sim.gpus(name)}) <= (1 if how == "a drain" else 2)
+
+
+def test_slots_that_begin_to_share_make_room_for_another_in_one_reload(sim):
+    run(sim, {name: slot(health=PROBED) for name in "xy"}, virtual_gpus=2)
+    assert sim.reload({name: sized(20) for name in "xy"} | {"z": slot()}).error is None
+    assert sim.gpus("x") == sim.gpus("y") != sim.gpus("z") and awake(sim) == "xyz"
+
+
+@pytest.mark.parametrize("mend", ["restart", "reboot"])
+def test_sharers_that_a_crash_has_spread_refuse_no_reload_and_are_packed_at_a_start(sim, mend):
+    slots = {name: sized(6) for name in "xy"} | on_demand("a", gpus=2)
+    begin(sim, slots, 3)
+    sim.sleep(70)
+    sim.wait(sim.begin_cordon(0, drain=False))
+    sim.group("x").exit(1)
+    sim.sleep(40)
+    sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+    assert sim.gpus("x") != sim.gpus("y")
+    assert "can't wake, as the slots that share cards are spread" in sim.shown("a")["warnings"][0]
+    launches = len(sim.backend.groups)
+    assert (sim.reload().error, len(sim.backend.groups)) == (None, launches)
+    with pytest.raises(ConfigError):
+        sim.reload(slots | {"more": slot()})
+    sim.write(slots)
+    sim.act("restart", "x") if mend == "restart" else sim.reboot()
+    sim.sleep(70)
+    assert (sim.gpus("x"), sim.shown("a")["warnings"]) == (sim.gpus("y"), [])
+    assert served(sim, "a") < 10

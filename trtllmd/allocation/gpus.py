@@ -1,9 +1,9 @@
 """Gives each slot its GPUs: what it had, then pins, then counts, then moves off bad cards."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
 from trtllmd.allocation.holdings import Holdings
@@ -14,6 +14,7 @@ from trtllmd.common.text import plural, printable, shorten
 from trtllmd.common.units import format_ranges, format_size
 
 Gpus = tuple[AssignedGpu, ...]
+SPREAD = "the slots that share cards are spread over too many; restart them to pack them again"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,61 @@ def place_gpus(
 
     A slot that asks for a number of GPUs gets none of the `avoided` sets if that can be helped; the
     largest set comes first. An on-demand slot may stay on the GPUs of one of the `lenders`.
+    Slots on shared cards stay where they are, unless they start anew and another slot lacks room.
     """
+    place = partial(_place, requests, pool, relocate=relocate, avoided=avoided, lenders=lenders)
+    placed = place(previous)
+    sharers = [one for one in requests if one.shared and isinstance(one.gpus, int)]
+    if not (sharers and _misfits(placed)):
+        return placed
+    always = [one for one in requests if not one.on_demand]
+
+    def without(leaving: Iterable[Request]) -> dict[str, Assignment]:
+        names = {one.name for one in leaving if not one.on_demand}
+        return {name: one for name, one in previous.items() if name not in names}
+
+    def cost(plan: Mapping[str, Placement]) -> tuple[int, int, int]:
+        cards = {gpu for one in always for gpu in plan[one.name].gpus}
+        return len(_misfits(plan)), sum(bool(one.unplaced) for one in plan.values()), len(cards)
+
+    movable = (one for one in sharers if one.name in relocate or not _is_as_before(one, previous))
+    placed = min(placed, place(without(movable)), key=cost)
+    # A crash or a cordon can spread them, and that must not refuse a reload or a boot.
+    misfits = _misfits(placed)
+    is_unedited = all(
+        _is_as_before(one, previous) for one in requests if one.name in misfits or not one.on_demand
+    )
+    if misfits and is_unedited and not _misfits(place(without(sharers))):
+        placed |= {name: Placement(previous[name].gpus, SPREAD) for name in misfits}
+    return placed
+
+
+def _misfits(placed: Mapping[str, Placement]) -> list[str]:
+    return [name for name, one in placed.items() if one.severity is Severity.ERROR]
+
+
+def _is_as_before(request: Request, previous: Mapping[str, Assignment]) -> bool:
+    """Says whether the slot asks for no more than it did in the last plan."""
+    before = previous.get(request.name)
+    if before is None or before.requested != request.gpus or _asks_for_more(request, before):
+        return False
+    return request.on_demand or not before.on_demand
+
+
+def _asks_for_more(request: Request, before: Assignment) -> bool:
+    """Says whether the slot grows or changes its sharing, and so yields to the others."""
+    return request.shared != before.shared or (request.memory or 0) > (before.memory or 0)
+
+
+def _place(
+    requests: Sequence[Request],
+    pool: Pool,
+    previous: Mapping[str, Assignment],
+    *,
+    relocate: Collection[str],
+    avoided: Sequence[frozenset[str]],
+    lenders: Collection[str],
+) -> dict[str, Placement]:
     always = [request for request in requests if not request.on_demand]
     on_demand = [request for request in requests if request.on_demand]
     # If it can be helped, an always-on slot takes no GPU that an on-demand one names or is on.
@@ -114,7 +169,8 @@ class _Placer:
     ) -> dict[str, Placement]:
         """Places these requests. No count takes a `spared` GPU, or the room of the `sleepers`."""
         unedited = [request for request in requests if self._same_gpus(request)]
-        for request in sorted(unedited, key=self._asks_for_more):
+        unedited.sort(key=lambda one: _asks_for_more(one, self._previous[one.name]))
+        for request in unedited:
             self._keep(request)
         pins = [request for request in requests if not isinstance(request.gpus, int)]
         counts = [request for request in requests if isinstance(request.gpus, int)]
@@ -165,7 +221,7 @@ class _Placer:
 
         A bad card can cause that move, so it must not refuse a reload or a boot.
         """
-        if isinstance(request.gpus, int) or not self._is_as_before(request):
+        if isinstance(request.gpus, int) or not _is_as_before(request, self._previous):
             return None
         gpus = tuple(map(self._pool.refresh, self._previous[request.name].gpus))
         taken = [gpu for gpu in gpus if self._holdings.obstacle(request, gpu)]
@@ -179,20 +235,9 @@ class _Placer:
     def _mover_on(self, gpu: AssignedGpu) -> Request | None:
         """Returns a slot that may have moved to this GPU, or None if an edit has filled the GPU."""
         holders = self._holdings.holders(gpu)
-        if not all(map(self._is_as_before, holders)):
+        if not all(_is_as_before(one, self._previous) for one in holders):
             return None
         return next((one for one in holders if isinstance(one.gpus, int)), None)
-
-    def _is_as_before(self, request: Request) -> bool:
-        """Says whether the slot asks for no more than it did in the last plan."""
-        if not self._same_gpus(request) or self._asks_for_more(request):
-            return False
-        return request.on_demand or not self._previous[request.name].on_demand
-
-    def _asks_for_more(self, request: Request) -> bool:
-        """Says whether the slot grows or changes its sharing, and so yields to the others."""
-        before = self._previous[request.name]
-        return request.shared != before.shared or (request.memory or 0) > (before.memory or 0)
 
     def _pack(self, requests: Sequence[Request]) -> None:
         """Fits these slots onto shared cards all at once.

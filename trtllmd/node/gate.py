@@ -194,11 +194,17 @@ class Gate:
         sleepers = (self._slots[name].blueprint for name in self._slots.on_demand)
         pinned = (one.assignment for one in sleepers if one.settings.has_pinned_gpus)
         shunned = self._gpu_users.occupied | self._claims.needed_by(pinned, old.name, place)
-        if not place.gpu_ids & shunned:
+        if place.gpu_ids & shunned:
+            in_use = self._claims.too_full(place, lambda claim: claim.slot != old.name)
+            new = self._place_again(old, shunned.union(in_use))
+        elif place.shared and self._slots.on_demand:  # It joins the others if a sleeper lacks room.
+            new = self._place_again(old)
+        else:
             return None
-        in_use = self._claims.too_full(place, lambda claim: claim.slot != old.name)
-        new = self._place_again(old, shunned.union(in_use))
-        return None if isinstance(new, str) or new.assignment.unplaced else new
+        if isinstance(new, str) or new.assignment.unplaced:
+            return None
+        moved_to = new.assignment.gpu_ids - place.gpu_ids
+        return new if moved_to and not moved_to & shunned else None
 
     def _place_again(self, old: Blueprint, taken: Iterable[str] = ()) -> Blueprint | str:
         """Returns a new assignment for this slot and no other, or why it can't have one."""

@@ -3,6 +3,7 @@
 from functools import partial
 
 from trtllmd.allocation.claims import Claim, Claims, Kind, memory_of
+from trtllmd.allocation.gpus import SPREAD
 from trtllmd.diagnose.failures import Failure
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.slots import Slots
@@ -29,22 +30,23 @@ class WakeObstacles:
         return None
 
     def _lack_of_gpus(self, sleeper: Slot) -> str | None:
-        """Returns what is wrong with a card, if the sleeper can't do without it."""
+        """Returns why the always-on slots leave the sleeper too few usable GPUs, if they do."""
         pool, blueprint = self._gpus.pool(), sleeper.blueprint
         if blueprint.settings.has_pinned_gpus:
             return next(filter(None, map(pool.trouble, blueprint.assignment.gpus)), None)
         whole = (pool.devices[uuid] for uuid, card in pool.cards.items() if not card.mig)
         cards = {gpu: pool.trouble(gpu) for gpu in whole if not pool.withheld(gpu)}
-        known = (*cards.values(), *map(pool.trouble, blueprint.assignment.gpus))
-        if (trouble := next(filter(None, known), None)) is None:
-            return None
         stays, memory = partial(self._stays_beside, sleeper), memory_of(blueprint.assignment)
         usable = sum(
             self._claims.room(gpu.uuid, stays) >= (memory or pool.capacity(gpu.uuid))
             for gpu in cards
             if not cards[gpu]
         )
-        return trouble if usable < blueprint.runtime().gpu_count else None
+        if usable >= blueprint.runtime().gpu_count:
+            return None
+        troubles = (*cards.values(), *map(pool.trouble, blueprint.assignment.gpus))
+        is_shared = any(one.blueprint.assignment.shared for one in self._slots)
+        return next(filter(None, troubles), SPREAD if is_shared else None)
 
     def _stays_beside(self, sleeper: Slot, claim: Claim) -> bool:
         is_other = claim.kind is Kind.PLANNED and claim.slot != sleeper.name

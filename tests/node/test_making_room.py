@@ -139,7 +139,7 @@ def test_a_slot_with_no_server_does_not_wait_for_an_endless_answer(sim):
 def test_a_silent_client_is_closed_only_while_another_slot_waits(sim):
     begin(sim, on_demand("ab", stop_timeout="5s"), 1)
     served(sim, "a")
-    sim.proxy.stall("a.1")
+    sim.proxy.stall("a.1", is_upload=False)
     sim.sleep(100)
     assert sim.proxy.in_flight == {"a.1": 1}
     assert served(sim, "b") < 7
@@ -159,7 +159,7 @@ def test_an_answer_that_is_not_streamed_is_not_taken_for_a_silent_client(sim):
     )
     served(sim, "a")
     answer = sim.group("a").submit(90)
-    sim.proxy.stall("a.1")
+    sim.proxy.stall("a.1", is_upload=False)
     sim.proxy.request("b")
     sim.until(lambda: not sim.proxy.in_flight["a.1"] or answer.done.is_set())
     assert (answer.done.is_set(), sim.proxy.in_flight) == (True, {"a.1": 1})
@@ -226,3 +226,11 @@ def test_the_dry_run_of_a_rename_says_whether_answers_are_cut(sim, gpus, said):
     run(sim, web("--v=1"), virtual_gpus=gpus)
     effects = sim.dry_run(web("--v=1", name="new")).effects
     assert said in effects["web"] and ("notice nothing" in effects["new"]) == (gpus > 1)
+
+
+def test_a_stalled_upload_keeps_a_sleeper_from_its_gpu_for_ten_seconds(sim):
+    begin(sim, on_demand("ab"), 1)
+    served(sim, "a")
+    sim.sleep(15)
+    sim.proxy.stall("a.1")
+    assert 10 < served(sim, "b") < 20

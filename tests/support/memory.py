@@ -250,6 +250,7 @@ class MemoryProxy:
         self.tables = []  # (time, routes by name)
         self.in_flight = {}  # by server
         self.silent = {}  # by server: since when, and how many of those in flight
+        self.answering = set()  # the servers whose silent request has been sent whole
         self.deaf_until = 0
         self.seconds_to_serve = 0
         self._route_of = {}  # by server, also once the route is gone
@@ -284,14 +285,16 @@ class MemoryProxy:
     async def close_silent(self, server, seconds, only_uploads=False):
         self._hear()
         since, count = self.silent.get(server, (math.inf, 0))
-        if time.monotonic() - since < seconds:
+        if time.monotonic() - since < seconds or (only_uploads and server in self.answering):
             return 0
         del self.silent[server]
         self.in_flight[server] -= count
         return count
 
-    def stall(self, server):
+    def stall(self, server, is_upload=True):
         """A client's request gets to this server, and then moves no byte."""
+        if not is_upload:
+            self.answering.add(server)
         self.silent[server] = time.monotonic(), 1
         self.in_flight[server] = self.in_flight.get(server, 0) + 1
 

@@ -29,7 +29,7 @@ _TOPIC = "front"
 _SOON, _AFTER_TROUBLE, _IDLE = 0.02, 1.0, 10.0
 _STOP_TIMEOUT, _COMMAND_TIMEOUT = 2.0, 3.0
 _TRIES, _BEFORE_RETRY = 3, 0.5
-_STALLED = 10.0  # An upload on a poor link can lose one packet five times in less than this.
+STALLED = 10.0  # An upload on a poor link can lose one packet five times in less than this.
 _BETWEEN_SWEEPS = 1.0
 
 
@@ -161,7 +161,7 @@ class Fronts:
         while True:
             await asyncio.sleep(_BETWEEN_SWEEPS)
             others_wait = any(c.waiting and server in c.in_flight for c in self.counts.values())
-            if others_wait and (count := await self.close_silent(launch, _STALLED, True)):
+            if others_wait and (count := await self.close_silent(launch, STALLED, True)):
                 launch.note_stop_warning(
                     f"the stop cut {plural(count, 'upload')} that had stalled while others waited"
                 )

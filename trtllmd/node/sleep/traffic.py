@@ -17,7 +17,7 @@ from trtllmd.common.text import plural
 from trtllmd.common.units import format_duration
 from trtllmd.decide.demand import Demand
 from trtllmd.decide.steps import Decision, Sleep
-from trtllmd.node.fronts.fronts import Fronts
+from trtllmd.node.fronts.fronts import STALLED, Fronts
 from trtllmd.node.fronts.routes import is_routable
 from trtllmd.node.slots import Slots
 from trtllmd.slot import machine
@@ -193,6 +193,11 @@ class Traffic:
                     f"({format_duration(seconds)}), as its GPUs are needed"
                 )
                 self._events.add("daemon", message, slot=copy.name, warning=True)
+            if copy.launch and any(demand.waiting for demand in self.demands.values()):
+                count = await self._fronts.close_silent(copy.launch, STALLED, only_uploads=True)
+                if count:
+                    message = f"closed {plural(count, 'upload')} that stalled while others waited"
+                    self._events.add("daemon", message, slot=copy.name, warning=True)
 
     async def _rest(self) -> None:
         """Returns when it is time to count again, which costs more the more fronts there are.

@@ -6,8 +6,9 @@ import pytest
 
 from tests.llm.random_llama import write_model
 from tests.support.memory_llm import LlmGroup, llm
-from tests.support.scenes import HANGS, numbers, run, running, web
+from tests.support.scenes import HANGS, behind, numbers, run, running, web
 from tests.support.simulation import slot
+from trtllmd.common.toml import config_text
 from trtllmd.node.errors import Refused
 
 
@@ -302,3 +303,34 @@ def test_a_rename_leaves_a_rolled_back_slot_be_if_its_files_are_no_longer_there(
     report = sim.reload(slots("new", "two"))
     assert (sim.states(), len(sim.backend.groups)) == ({"old": "ready"}, 3)
     assert "`trtllmctl rollout new`" in report.proposal.notes[-1]
+
+
+@pytest.mark.parametrize("edit", [{"front": None}, {"replicas": 1}], ids=str)
+def test_a_boot_gives_back_what_a_failed_change_had_taken_for_another_slot(sim, edit):
+    run(sim, web("--v=1", replicas=2), virtual_gpus=2 if "replicas" in edit else 3)
+    taker = web("--exit=1", name="new", front=9000 if "front" in edit else None)
+    assert sim.reload(web("--v=1", **{"replicas": 2} | edit) | taker).error
+    for step in (reboot, reload):
+        step(sim)
+        sim.sleep(5)
+        assert (list(sim.states()), behind(sim)) == (["web-1", "web-2"], ["1", "1"])
+
+
+@pytest.mark.parametrize("flaws", [(), ("--exit=1",)], ids=["rolled back", "failed"])
+def test_a_held_out_slot_whose_file_was_late_at_a_boot_returns_as_it_ran(sim, flaws):
+    def include(slots):
+        text = config_text({}, {}, slots)
+        (folder / "web.toml").write_text(text[text.index("[slots") :])
+
+    (folder := sim.folder / "conf.d").mkdir()
+    include(web("--v=1"))
+    run(sim, {"other": slot()}, include=["conf.d/*.toml"])
+    include(web("--v=2", *flaws))
+    if sim.reload().error is None:
+        sim.rollback("web")
+    folder.rename(sim.folder / "away")
+    sim.reboot()
+    (sim.folder / "away").rename(folder)
+    assert sim.reload().error is None
+    sim.until_ready()
+    assert (running(sim, "web"), tries(sim)) == (["1"], 1)

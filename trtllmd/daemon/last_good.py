@@ -73,6 +73,10 @@ class LastGood:
         # A change that only renewed a secret is not undone by an older version.
         kept = kept if held.is_rollback else kept[:1]
         if not (good := next((one for one in kept if not self._is_same(one, on_disk)), None)):
+            # The change may still have taken its front, an alias or a replica.
+            with suppress(ConfigError, Refused):
+                if not (held.is_rollback or _is_served_alike(self._as_last_run.get(name), on_disk)):
+                    return self._restored(kept[0], self._as_last_run[name])
             return on_disk
         # The replicas and the way to sleep of a failed change may not suit the last good version.
         with suppress(ConfigError, Refused):
@@ -188,3 +192,12 @@ def _sets_of(blueprints: Blueprints) -> dict[str, Blueprints]:
     for slot, blueprint in blueprints.items():
         sets.setdefault(blueprint.set_name, {})[slot] = blueprint
     return sets
+
+
+def _is_served_alike(old: Blueprints | None, new: Blueprints) -> bool:
+    """Says whether the set has the replicas, front and way to sleep that it had, if it had any."""
+    if old is None:
+        return True
+    return old.keys() == new.keys() and all(
+        one.settings.served_as(new[slot].settings) == one.settings for slot, one in old.items()
+    )

@@ -32,7 +32,7 @@ from trtllmd.plan.diff import edited_keys
 from trtllmd.plan.files import changed_files
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.records import Batch, Version
-from trtllmd.state.versions import version_of
+from trtllmd.state.versions import is_same, version_of
 
 T = TypeVar("T")
 _SHORT_TIMEOUT, _NVML_TIMEOUT, _READING_TIMEOUT = 2.0, 5.0, 120.0
@@ -138,8 +138,11 @@ class Drafts:
             held = held_out.renamed(stored, on_disk, known, node_id)
             members = [one for one in on_disk.values() if one.set_name in held.digests]
             present = [one for one in self._plan.wanted().values() if one.set_name in held.digests]
-            is_set_back = held.is_rollback and members and present
-            if not (is_set_back and held_out.is_in(held, on_disk, node_id)):
+            if not (members and held_out.is_in(held, on_disk, node_id)):
+                continue
+            if not present:
+                found |= await self._returning(members)
+            if not (held.is_rollback and present):
                 continue
             old, new = present[0], members[0]
             if (
@@ -152,6 +155,16 @@ class Drafts:
                 with suppress(ConfigError, Refused):
                     found |= await self._restored(members, version)
         return found
+
+    async def _returning(self, members: list[Blueprint]) -> dict[str, Blueprint]:
+        """Returns the last good version of a held-out set whose file was missing at the start."""
+        name = members[0].set_name
+        held = version_of(members[0], self._secrets.certain, self._versions.salt)
+        good = next((one for one in self._versions.of(name) if not is_same(one, held)), None)
+        with suppress(ConfigError, Refused):
+            if good and all(one.set_name == name for one in members):
+                return await self._restored(members, good)
+        return {}
 
     def _batch_of(self, draft: Draft) -> Batch:
         return propose(self._snapshots.take(), draft).batch

@@ -121,6 +121,9 @@ def _on_a_gpu(node, folder, runtime):
     if not (shutil.which("nvidia-smi") and shutil.which(runtime)):
         pytest.skip(f"needs an idle NVIDIA GPU with 24 GB, and {runtime} on the PATH")
     node.settings["virtual_gpus"] = None
+    # No server reads this empty file. Its size tells trtllmd what a sleep will cost the host.
+    with (folder / "pytorch_model.bin").open("wb") as weights:
+        weights.truncate(14 * 2**30)
     return {"runtime": runtime, "executable": runtime, "model": write_model(folder)}
 
 

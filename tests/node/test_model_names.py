@@ -7,6 +7,7 @@ import pytest
 from tests.llm.random_llama import write_model
 from tests.support.memory_llm import LlmGroup, llm
 from tests.support.scenes import running
+from trtllmd.common.errors import ConfigError
 
 OWN = "org/name"
 NAMED = "--served-model-name", "gpt"
@@ -92,3 +93,22 @@ def test_a_reload_says_that_another_model_ends_the_name_of_the_last(sim, tmp_pat
     start(sim, {"chat": server()})
     report = sim.reload({"chat": server(model=str(write_model(tmp_path)))})
     assert report.proposal.notes == (f"Model names that stop working: {OWN}.",)
+
+
+def test_a_slot_never_goes_back_to_a_gateway_that_is_gone(sim):
+    start(sim, {"chat": server()})
+    sim.gateway_port = None
+    with pytest.raises(ConfigError, match=r"chat.front: .* Reload once before you remove"):
+        sim.reload({"chat": server("--exit=1", front=9000)})
+    assert fate(sim, "chat") == "chat"
+    assert sim.reload({"chat": server(front=9000)}).error is None
+
+
+@pytest.mark.parametrize("asked", ["old", "new"])
+@pytest.mark.parametrize(("flaws", "holder"), [((), "new"), (("--exit=1",), "old")])
+def test_a_rollout_takes_along_the_slot_with_which_it_trades_a_name(sim, asked, flaws, holder):
+    start(sim, {"old": server(aliases=["prod"]), "other": server()})
+    slots = {"old": server(), "new": server(*flaws, aliases=["prod"]), "other": server("--v=2")}
+    report, fates = watch(sim, sim.begin_reload(slots, asked), "prod")
+    assert (bool(report.error), fates) == (bool(flaws), [*dict.fromkeys(["old", holder])])
+    assert running(sim, "other") == ["1"]

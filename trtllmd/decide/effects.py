@@ -49,7 +49,12 @@ def _effect(slot: str, batch: Batch, world: World) -> str | None:
         if copy.blueprint.set_name == new.set_name
         or ways & only_in({slot: copy.blueprint}, {slot: world.wanted.get(copy.slot)})
     ]
-    others = [copy for copy in serving if copy.slot != slot and batch.get(copy.slot, True)]
+    others = [
+        copy
+        for copy in serving
+        if copy.slot != slot and batch.get(copy.slot, True)
+        if copy.blueprint.set_name == new.set_name or copy.slot not in batch
+    ]
     if new.settings.front is None or not serving:
         if active is None:
             return None

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 
+from trtllmd.common.errors import Problem
 from trtllmd.common.net import host_and_port
 from trtllmd.config.settings import GatewaySettings
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import is_same_version
 from trtllmd.plan.model_names import claimed_names, namesake
 
 
@@ -37,6 +39,22 @@ def by_names(old: Mapping[str, Blueprint], new: Mapping[str, Blueprint]) -> Iter
                 f"{' and '.join(sorted(sets))} both serve {model}, so its own name stops working "
                 "at the gateway. To keep that name, add it to the aliases of one."
             )
+
+
+def without_way_back(
+    old: Mapping[str, Blueprint], new: Mapping[str, Blueprint]
+) -> Iterator[Problem]:
+    """Yields a problem for each slot that trades the gateway for a front, and changes version.
+
+    The gateway closes at once, so a slot that went back would have neither.
+    """
+    for name in filter(old.__contains__, new):
+        before, after = old[name].settings, new[name].settings
+        is_trade = before.gateway_names and after.front_ports and not before.front_ports
+        if is_trade and not is_same_version(old[name], new[name]):
+            message = "if its new version failed, it would lack both this front and the gateway. "
+            message += "Reload once before you remove [gateway]."
+            yield Problem(message, key="front", slot=name)
 
 
 def _sets_by_namesake(plan: Mapping[str, Blueprint]) -> dict[str, set[str]]:

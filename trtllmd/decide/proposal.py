@@ -71,8 +71,11 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     restored = {name for one in earlier.values() for name in held[one.set_name].digests}
     left = {*leave, *held.keys() - restored}
 
+    partners = _partners(wanted, draft)
+
     def is_ours(one: Blueprint) -> bool:
-        return one.set_name not in left and draft.only in (None, one.name, one.set_name)
+        is_named = draft.only in (None, one.name, one.set_name) or one.set_name in partners
+        return is_named and one.set_name not in left
 
     chosen = {name: one for name, one in {**draft.blueprints, **earlier}.items() if is_ours(one)}
     others = {name: one for name, one in wanted.items() if not is_ours(one)}
@@ -101,6 +104,9 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     elif draft.on_disk:
         old, new = world.node.model_dump(), draft.on_disk.config.node.model_dump()
         node_keys = [key for key in new if new[key] != old[key]]
+        if world.node.gateway and not draft.on_disk.config.node.gateway:
+            stranded = lost_clients.without_way_back(current, target)
+            refuse_any(map(draft.on_disk.config.locate, stranded))
         if world.node.gateway:
             notes += lost_clients.by_settings(world.node.gateway, draft.on_disk.config.node.gateway)
     if world.node.gateway and draft.on_disk and draft.on_disk.config.node.gateway:
@@ -166,6 +172,25 @@ def _new_commits(current: Blueprints, chosen: Blueprints) -> Iterator[str]:
         old, new = current[name].survey.facts.hub, chosen[name].survey.facts.hub
         if old and new and old.wanted == new.wanted and old.commit != new.commit:
             yield f"{new.wanted.repo} has a new commit, {new.commit[:12]}."
+
+
+def _partners(wanted: Blueprints, draft: Draft) -> set[str]:
+    """Returns the sets that trade a port or name with the one that is rolled out.
+
+    They must change with it, or the address would be given away before its heir has passed.
+    """
+    if not (draft.only and draft.on_disk):
+        return set()
+    everyone = {**wanted, **draft.blueprints}
+    had, gets = (
+        {address: one.set_name for one in plan.values() for address in one.settings.addresses}
+        for plan in (wanted, draft.blueprints)
+    )
+    trades = [{had[one], gets[one]} for one in had.keys() & gets if had[one] != gets[one]]
+    group = [everyone[draft.only].set_name if draft.only in everyone else draft.only]
+    for member in group:  # The list grows as it is walked.
+        group += {name for trade in trades if member in trade for name in trade}.difference(group)
+    return set(group[1:])
 
 
 def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:

@@ -55,12 +55,15 @@ def place_gpus(
 
     movable = (one for one in sharers if one.name in relocate or not _is_as_before(one, previous))
     placed = min(placed, place(without(movable)), key=cost)
-    # A crash or a cordon can spread them, and that must not refuse a reload or a boot.
+    # A crash or a cordon can spread them over an on-demand slot's room. No edit has done that, so
+    # it must not refuse a reload or a boot.
     misfits = _misfits(placed)
+    sleepers = [one for one in requests if one.on_demand and one.name in misfits]
     is_unedited = all(
-        _is_as_before(one, previous) for one in requests if one.name in misfits or not one.on_demand
+        _is_as_before(one, previous) and previous[one.name].pool_rule == pool.rule
+        for one in (*always, *sleepers)
     )
-    if misfits and is_unedited and not _misfits(place(without(sharers))):
+    if len(sleepers) == len(misfits) > 0 and is_unedited and not _misfits(place(without(sharers))):
         placed |= {name: Placement(previous[name].gpus, SPREAD) for name in misfits}
     return placed
 

@@ -1,5 +1,6 @@
 """Slots that share a card by memory: their turns, their wakes and their changes."""
 
+import asyncio
 import random
 
 import pytest
@@ -321,3 +322,25 @@ def test_sharers_that_a_crash_has_spread_refuse_no_reload_and_are_packed_at_a_st
     sim.sleep(70)
     assert (sim.gpus("x"), sim.shown("a")["warnings"]) == (sim.gpus("y"), [])
     assert served(sim, "a") < 10
+
+
+def test_a_request_that_reorders_the_line_for_a_card_stalls_no_load(sim):
+    """Each of the two then waits behind the other, and neither has any news to tell."""
+    sleeper = on_demand("a", "--stop=2", gpu_memory="20GiB")
+    begin(sim, {"on": sized(20, autostart=False)} | sleeper, 1)
+    served(sim, "a")
+    sim.sleep(2)
+    preflight = sim.backend.preflight
+
+    async def slow(blueprint, freed=()):
+        await asyncio.sleep(3 if blueprint.name == "on" else 0)
+        return await preflight(blueprint, freed)
+
+    sim.backend.preflight = slow
+    sim.act("restart", "a", wait=False)
+    sim.sleep(1)
+    sim.act("start", "on", wait=False)
+    sim.until(lambda: "after on" in (sim.shown("a")["reason"] or ""))
+    assert "after a" in sim.shown("on")["reason"]
+    assert served(sim, "a") < 10
+    sim.until_state("on", "ready")

@@ -68,12 +68,14 @@ class NodeAdmission:
 
     async def _await_change(self, copy: Copy) -> None:
         holder = self._gate.holder_in_the_way(copy)
+        # On a shared card it looks again soon, as no copy announces all that can end its wait.
+        # Any neighbour may make the room, and a request can move the copy to the head of the line.
+        timeout = _MIN_PAUSE if copy.blueprint.assignment.shared else None
         if not holder and self._gate.conflict(copy):
-            await self._news.setdefault(copy, Pulse()).wait()
+            await self._news.setdefault(copy, Pulse()).wait(timeout)
             return
         self._wake(*self._cards.leave(copy))
-        if holder:  # On a shared card another copy may make the room, so it looks again soon.
-            timeout = _MIN_PAUSE if copy.blueprint.assignment.shared else None
+        if holder:
             await self._news.setdefault(holder, Pulse()).wait(timeout)
         else:
             await self._rest(time.monotonic() - copy.lifecycle.since)

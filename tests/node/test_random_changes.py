@@ -213,6 +213,9 @@ class Mischief:
         self.sim.until(lambda: all(s.has_ready_standby and is_routable(s.active) for s in guarded))
         self.sim.patience = patience
 
+    def await_rest(self):
+        self.sim.until(lambda: set(self.sim.states().values()) <= {"ready", "sleeping", "stopped"})
+
     def check(self):
         """With no help, each slot comes to a version that works, and then to the one asked for."""
         sim = self.sim
@@ -236,8 +239,9 @@ class Mischief:
         for name in sorted(set(SLEEPERS) - self.stopped):
             self.wake(name)
             assert (name, self.serving(name)) == (name, [self.versions[name]])
-        sim.until(lambda: set(sim.states().values()) <= {"ready", "sleeping", "stopped"})
+        self.await_rest()
         self.await_standbys()
+        self.await_rest()  # A sleeper may have become idle meanwhile.
         for name in set(ALWAYS_ON) - self.stopped:
             count = self.replicas if name == "web" else 1
             assert (name, self.serving(name)) == (name, [self.versions[name]] * count)

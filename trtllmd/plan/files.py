@@ -48,7 +48,7 @@ def fingerprints(slot: SlotSettings, facts: ModelFacts, node: NodeSettings) -> d
     folders = () if facts.hub else facts.folders  # The files of a commit never change.
     paths = [*folders, *_named_by(slot, flags)]
     # The daemon's own folders may lie in the model's, and every launch writes to them.
-    own = {*map(os.path.realpath, filter(None, (node.runtime_dir, node.state_dir, node.cache_dir)))}
+    own = {*filter(None, (node.runtime_dir, node.state_dir, node.cache_dir))}
     return {path: found for path in paths if (found := _fingerprint(path, own))}
 
 
@@ -111,9 +111,15 @@ def _files_at(path: str, skipped: set[str]) -> Iterator[str]:
     yield from parts_of(path)
     for parent, folders, names in os.walk(path):
         visible = (name for name in folders if not name.startswith((".", "__pycache__")))
-        folders[:] = sorted(n for n in visible if os.path.realpath(f"{parent}/{n}") not in skipped)
+        folders[:] = sorted(name for name in visible if not _is_among(parent, name, skipped))
         loaded = (name for name in names if name.endswith(_LOADED) and not name.startswith("."))
         yield from (os.path.join(parent, name) for name in sorted(loaded))
+
+
+def _is_among(parent: str, name: str, folders: set[str]) -> bool:
+    """Says whether this is one of the folders. As they may hang, it looks only at a namesake."""
+    namesakes = (one for one in folders if os.path.basename(one) == name)
+    return any(os.path.realpath(one) == os.path.realpath(f"{parent}/{name}") for one in namesakes)
 
 
 def _mark(path: str) -> object:

@@ -176,3 +176,18 @@ def test_llama_cpp_gets_one_file_its_projector_and_its_old_name(sim, hub, slot):
     assert hub.fetched == [*names[1:]]
     said = refusal(sim, slot("llama-cpp", model="org/name:Q5"))
     assert "no GGUF file for Q5. Choose one of m-Q4_K_M.gguf" in said
+
+
+@pytest.mark.parametrize("revision", [{}, {"revision": "main"}], ids=["none", "main"])
+def test_a_boot_goes_back_from_a_new_model_that_cannot_be_had(sim, hub, slot, first, revision):
+    other, hub.is_down = hub.push("org/other", CHECKPOINT), True
+    # Without a revision, the server tries the hub by itself and fails.
+    flags = () if revision else ("--exit=1",)
+    sim.write(slot("vllm", *flags, model="org/other", **revision))
+    sim.reboot()
+    sim.sleep(30)
+    assert (sim.state("a"), loaded(sim)) == ("ready", first)
+    assert "rolled back" in sim.shown("a")["drift"]
+    hub.is_down = False
+    assert sim.reload(slot(model="org/other", **revision)).error is None
+    assert loaded(sim) == other

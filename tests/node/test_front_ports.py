@@ -196,3 +196,31 @@ def test_a_port_does_not_stay_with_a_slot_that_never_could_start(sim, sleeps, ed
     assert "new did not come up" in error
     assert (ever_behind(sim), sim.shown("old")["front"]["port"]) == ([["1"]], 9000)
     assert edit or "fails too" not in error
+
+
+@pytest.mark.parametrize("sleeps", [False, True], ids=["always on", "on demand"])
+@pytest.mark.parametrize("is_added", [False, True], ids=["never served", "added"])
+@pytest.mark.parametrize(("flaws", "holder"), [((), "new"), (("--exit=1",), "old")])
+def test_at_a_boot_a_port_passes_only_to_a_slot_that_works(sim, sleeps, is_added, flaws, holder):
+    def slots(old, new, *flags):
+        heir = web("--v=2", *flags, name="new", front=new, on_demand=sleeps)
+        return web("--v=1", name="old", front=old) | (heir if new else {})
+
+    sim.start(slots(9000, None if is_added else 9001, "--exit=1"))
+    sim.sleep(35)
+    sim.write(slots(None, 9000, *flaws))
+    for _ in range(2):
+        sim.reboot()
+        sim.sleep(40)
+        assert sim.shown(holder)["front"]["port"] == 9000
+        assert sim.state(holder) in ("ready", "sleeping")
+        assert (running(sim, "old"), sim.node.plan.goals) == (["1"], {})
+
+
+def test_at_a_boot_a_port_leaves_a_slot_that_has_broken_since_it_served(sim):
+    run(sim, web("--v=1", name="old"))
+    sim.backend.obstacles["old"] = "its weights are gone"
+    sim.write(blue_and_green("new", "--load=60"))
+    sim.reboot()
+    sim.sleep(200)
+    assert (behind(sim), sim.node.plan.goals) == (["2"], {})

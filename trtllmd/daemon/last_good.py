@@ -13,7 +13,7 @@ from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.daemon import fallback
 from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import refuse_any
-from trtllmd.decide.ties import ways_in
+from trtllmd.decide.ties import only_in, ways_in
 from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint
@@ -91,7 +91,7 @@ class LastGood:
         gone_back = blueprints
         for name, members in on_disk.items():
             kept = self._versions.get(name)
-            if not kept or any(self._is_same(one, members) for one in kept):
+            if not kept or self._has_served(name, members):
                 continue
             try:
                 earlier = Call(name, partial(self._restored, kept[0], members)).result()
@@ -105,7 +105,7 @@ class LastGood:
                 tried = Goal(target={**members}, good={**good}, has_served=True, how="start")
                 if goal := goals.untested(tried):
                     found[name] = goal
-        if unsuited or (on_disk.keys() - self._versions and self._versions.keys() - on_disk):
+        if unsuited or (self._versions and on_disk.keys() - self._versions):
             with suppress(*_NOT_TO_BE_HAD):
                 replacements = partial(self._replacements, on_disk, gone_back, unsuited)
                 found |= Call(self._config_path, replacements).result()
@@ -116,18 +116,24 @@ class LastGood:
     ) -> dict[str, Goal]:
         """Returns the goals whose way back is a set as it last ran, with its slots and front.
 
-        That is so after a rename, and for the `unsuited` sets, whose last good version can't run
-        with the file's replicas or way to sleep. A reload would have the same goals by now.
+        That is so after a rename, for a set that passes an address to one that has never served,
+        and for the `unsuited` sets, whose last good version can't run with the file's replicas or
+        way to sleep. A reload would have the same goals by now.
         """
-        ran, old = self._as_last_run, dict[str, Blueprints]()
-        added = on_disk.keys() - ran
+        ran, old, heirs = self._as_last_run, dict[str, Blueprints](), set[str]()
+        added, unproven = on_disk.keys() - ran, on_disk.keys() - self._versions
+        gained = {name: only_in({**on_disk[name]}, {**ran.get(name, {})}) for name in unproven}
         for name in (name for name in ran if name in self._versions):
-            is_replaced = name in unsuited or (added and name not in on_disk)
+            given = only_in({**ran[name]}, {**on_disk.get(name, {})})
+            takers = {heir for heir in gained if gained[heir] & given}
+            is_replaced = takers or name in unsuited or (added and name not in on_disk)
             others = gone_back.keys() - on_disk.get(name, {})
             if is_replaced and others.isdisjoint(ran[name]):
                 with suppress(ConfigError, Refused):
                     old[name] = self._restored(self._versions[name][0], ran[name])
-        changing = {*old, *added} if old.keys() - on_disk else {*old}
+                    heirs |= takers if name in on_disk else takers | added
+        old |= {name: ran[name] for name in heirs if name in ran}
+        changing = {*old, *heirs}
         staying = {slot: one for slot, one in gone_back.items() if one.set_name not in changing}
         gone = {slot: one for members in old.values() for slot, one in members.items()}
         placed = self._placed(staying, gone)
@@ -135,13 +141,14 @@ class LastGood:
         def must_prove_itself(new: Blueprint) -> bool:
             is_heir = ways_in({new.name: new}) & ways_in({**gone})
             is_wanted = new.settings.autostart and new.name not in self._state.stopped
-            return is_wanted and bool(is_heir or not new.settings.on_demand)
+            is_new = not self._has_served(new.set_name, on_disk[new.set_name])
+            return is_wanted and is_new and bool(is_heir or not new.settings.on_demand)
 
         def goal_of(before: Blueprints, now: Blueprints) -> Goal:
             return Goal(
                 target={slot: now.get(slot) for slot in before | now},
                 good={slot: placed[slot] if slot in before else None for slot in before | now},
-                has_served=bool(before),
+                has_served=any(one.set_name in self._versions for one in before.values()),
                 on_trial=tuple(slot for slot, one in now.items() if must_prove_itself(one)),
                 how="start",
             )
@@ -156,6 +163,9 @@ class LastGood:
             raise Refused("the settings that ran before are not at hand")
         config, _ = fallback.restore(stored, self._state)
         return _sets_of(build_plan(config, self._context, files=False).blueprints)
+
+    def _has_served(self, name: str, members: Blueprints) -> bool:
+        return any(self._is_same(one, members) for one in self._versions.get(name, ()))
 
     def _is_same(self, version: Version, members: Blueprints) -> bool:
         first = next(iter(members.values()))

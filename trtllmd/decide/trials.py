@@ -66,7 +66,7 @@ class Trials:
         )
 
     def of_untested(self) -> list[Step]:
-        """Ends or turns back each goal whose version was untested, once a slot has run it."""
+        """Ends or turns back each goal whose version was untested, once a slot has tried it."""
         steps: list[Step] = []
         for name, goal in self._world.goals.items():
             copies = (
@@ -76,7 +76,15 @@ class Trials:
                 steps.append(Finish((name,)))
             elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
                 steps.append(GoBack((name,), _failed_proof(failed)))
+            elif stuck := next((copy for copy in copies if self._lacks_pull(copy, goal)), None):
+                steps.append(GoBack((name,), Setback(stuck.slot, stuck.lifecycle.reason)))
         return steps
+
+    def _lacks_pull(self, copy: CopyView, goal: Goal) -> bool:
+        """Says whether its model or image can't be had, while the last good one is at hand."""
+        good = goal.good[copy.slot]
+        is_at_hand = good is not None and not good.needs_pull
+        return is_at_hand and copy.blueprint.needs_pull and self.is_blocked(copy)
 
 
 def _failed_proof(copy: CopyView) -> Setback:

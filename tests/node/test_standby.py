@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.memory_llm import llm
+from tests.support.memory_llm import LlmGroup, llm
 from tests.support.scenes import HANGS, behind, by_hand, on_demand, run, timed, web
 from trtllmd.gpu.inventory import GpuFault
 from trtllmd.node.errors import Refused
@@ -627,3 +627,11 @@ def test_a_standby_gives_way_to_a_request_for_a_neighbour(sim, sizes):
         assert served(sim, "guest") < 10
         sim.sleep(5)
         assert (server(sim), sim.state("web"), standby(sim)[0]) == (first, "ready", "missing")
+
+
+def test_a_standby_that_is_traded_for_sleep_is_named_as_the_cause_of_the_restart(sim):
+    sim.backend.new_group = LlmGroup
+    sim.run({"a": llm("vllm", front=9000, standby=True)})
+    report = sim.dry_run({"a": llm("vllm", front=9000, on_demand={"sleep": "server"})})
+    [change] = report.proposal.changes
+    assert (change.kind, change.keys) == ("restarted", ("on_demand", "standby"))

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from trtllmd.allocation import names, topology
 from trtllmd.allocation.assignment import AssignedGpu, Assignment
 from trtllmd.allocation.cpus import CpuMap
-from trtllmd.allocation.gpus import Placement, place_gpus
+from trtllmd.allocation.gpus import place_gpus
+from trtllmd.allocation.placer import Placement
 from trtllmd.allocation.pool import Pool
 from trtllmd.allocation.ports import place_ports, runs_of
 from trtllmd.allocation.request import Request

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from trtllmd.allocation.assignment import USUAL_MEMORY, Assignment
+from trtllmd.allocation.pool import Pool
 
 # A slot may share its GPUs and declare no amount. Any at all keeps out one that needs the card.
 _UNDECLARED_SHARE = 1
@@ -103,6 +104,12 @@ class Claims:
             else:
                 lanes[one.lane] = max(lanes.get(one.lane, 0), memory)
         return capacity - sum(max(sum(one.values()), goals.get(n, 0)) for n, one in copies.items())
+
+    def with_room(self, wanted: Assignment, pool: Pool, counts: ClaimFilter) -> set[str]:
+        """Returns the sound cards on which the claims that count leave room for this assignment."""
+        sound = (gpu.uuid for gpu in pool.whole_cards() if not pool.trouble(gpu))
+        memory = memory_of(wanted)
+        return {one for one in sound if self.room(one, counts) >= (memory or pool.capacity(one))}
 
     def needed_by(
         self, sleepers: Iterable[Assignment], slot: str, wanted: Assignment

@@ -69,6 +69,11 @@ class Pool:
         virtual = self.inventory.source == "virtual" or gpu.uuid.startswith(VIRTUAL_PREFIX)
         return virtual and gpu.uuid not in self.devices
 
+    def whole_cards(self) -> list[AssignedGpu]:
+        """Returns the cards that a slot which asks for a number of GPUs may be given."""
+        whole = (self.devices[uuid] for uuid, card in self.cards.items() if not card.mig)
+        return [gpu for gpu in whole if not self.withheld(gpu)]
+
     def withheld(self, gpu: AssignedGpu) -> str:
         """Says why the operator's settings keep this GPU from slots, or returns ""."""
         uuids = {gpu.uuid, gpu.card}

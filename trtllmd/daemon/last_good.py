@@ -18,6 +18,7 @@ from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import build_plan, replan
+from trtllmd.plan.diff import is_served_alike
 from trtllmd.state import versions
 from trtllmd.state.records import Goal, HeldOut, InForce, Version
 from trtllmd.state.recovered import Recovered
@@ -75,8 +76,9 @@ class LastGood:
         if not (good := next((one for one in kept if not self._is_same(one, on_disk)), None)):
             # The change may still have taken its front, an alias or a replica.
             with suppress(ConfigError, Refused):
-                if not (held.is_rollback or _is_served_alike(self._as_last_run.get(name), on_disk)):
-                    return self._restored(kept[0], self._as_last_run[name])
+                ran = {} if held.is_rollback else self._as_last_run.get(name, {})
+                if ran and not is_served_alike(ran.values(), on_disk.values()):
+                    return self._restored(kept[0], ran)
             return on_disk
         # The replicas and the way to sleep of a failed change may not suit the last good version.
         with suppress(ConfigError, Refused):
@@ -122,9 +124,9 @@ class LastGood:
         """
         ran, old, heirs = self._as_last_run, dict[str, Blueprints](), set[str]()
         added, unproven = on_disk.keys() - ran, on_disk.keys() - self._versions
-        gained = {name: only_in({**on_disk[name]}, {**ran.get(name, {})}) for name in unproven}
+        gained = {name: only_in(on_disk[name], ran.get(name, {})) for name in unproven}
         for name in (name for name in ran if name in self._versions):
-            given = only_in({**ran[name]}, {**on_disk.get(name, {})})
+            given = only_in(ran[name], on_disk.get(name, {}))
             takers = {heir for heir in gained if gained[heir] & given}
             is_replaced = takers or name in unsuited or (added and name not in on_disk)
             others = gone_back.keys() - on_disk.get(name, {})
@@ -139,7 +141,7 @@ class LastGood:
         placed = self._placed(staying, gone)
 
         def must_prove_itself(new: Blueprint) -> bool:
-            is_heir = ways_in({new.name: new}) & ways_in({**gone})
+            is_heir = ways_in({new.name: new}) & ways_in(gone)
             is_wanted = new.settings.autostart and new.name not in self._state.stopped
             is_new = not self._has_served(new.set_name, on_disk[new.set_name])
             return is_wanted and is_new and bool(is_heir or not new.settings.on_demand)
@@ -202,12 +204,3 @@ def _sets_of(blueprints: Blueprints) -> dict[str, Blueprints]:
     for slot, blueprint in blueprints.items():
         sets.setdefault(blueprint.set_name, {})[slot] = blueprint
     return sets
-
-
-def _is_served_alike(old: Blueprints | None, new: Blueprints) -> bool:
-    """Says whether the set has the replicas, front and way to sleep that it had, if it had any."""
-    if old is None:
-        return True
-    return old.keys() == new.keys() and all(
-        one.settings.served_as(new[slot].settings) == one.settings for slot, one in old.items()
-    )

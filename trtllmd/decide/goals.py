@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from trtllmd.common.record import changed
 from trtllmd.decide.proposal import Proposal
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import addresses_of, gains_address
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import edited_keys, is_same_version
@@ -114,8 +114,7 @@ def differing(old: Batch, new: Batch, *, versions_only: bool = False) -> list[st
 def _only_takes_over(goal: Goal, slot: str) -> bool:
     """Says whether the slot keeps its version, and is on trial only as it is to get an address."""
     old, new = goal.good[slot], goal.target[slot]
-    is_same = old and new and is_same_version(old, new)
-    return bool(is_same and addresses_of({slot: new}) - addresses_of({slot: old}))
+    return bool(old and new and is_same_version(old, new) and gains_address(goal, slot))
 
 
 def _where_it_runs(world: World, version: Blueprint | None) -> Blueprint | None:

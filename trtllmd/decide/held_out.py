@@ -7,6 +7,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.diff import is_served_alike
 from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
@@ -48,12 +49,9 @@ def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
 
     To abort such a change is to roll the version back.
     """
-    pairs = [(old, new) for slot, new in goal.target.items() if new and (old := goal.good[slot])]
-    if not pairs or len(pairs) < len(goal.target):
-        return False
-    old, new = pairs[0]
-    before, after = (hold([name], [one], "", node_id, is_rollback=True) for one in (old, new))
-    return before != after and old.settings.served_as(new.settings) == old.settings
+    old, new = ([*filter(None, batch.values())] for batch in (goal.good, goal.target))
+    before, after = (hold([name], one, "", node_id, is_rollback=True) for one in (old, new))
+    return before != after and is_served_alike(old, new)
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from trtllmd.allocation.assignment import Assignment
 from trtllmd.common.errors import ConfigError, Problem, Severity
+from trtllmd.common.graph import reachable
 from trtllmd.config.load import Config
 from trtllmd.decide import held_out, lost_clients
 from trtllmd.decide.world import CopyView, World
@@ -187,9 +188,8 @@ def _partners(wanted: Blueprints, draft: Draft) -> set[str]:
         for plan in (wanted, draft.blueprints)
     )
     trades = [{had[one], gets[one]} for one in had.keys() & gets if had[one] != gets[one]]
-    group = [everyone[draft.only].set_name if draft.only in everyone else draft.only]
-    for member in group:  # The list grows as it is walked.
-        group += {name for trade in trades if member in trade for name in trade}.difference(group)
+    own = everyone[draft.only].set_name if draft.only in everyone else draft.only
+    group = reachable(own, lambda one: [name for pair in trades if one in pair for name in pair])
     return set(group[1:])
 
 

@@ -12,6 +12,7 @@ The rules:
 from collections.abc import Collection, Iterable
 
 from trtllmd.allocation.claims import Claim, ClaimFilter, Kind, promised
+from trtllmd.common.graph import reachable
 from trtllmd.decide import spare
 from trtllmd.decide.standby import can_lend_gpus
 from trtllmd.decide.steps import (
@@ -322,10 +323,7 @@ class Rollout:
 
     def _with_holders(self, slot: str) -> list[str]:
         """Returns the slot and all that must change with it, as they hold the places needed."""
-        step = [slot]
-        for taker in step:  # The list grows as it is walked.
-            step += dict.fromkeys(name for name in self._holders(taker) if name not in step)
-        return step
+        return reachable(slot, self._holders)
 
     def _fits(self, slot: str) -> bool:
         active = self._world.active(slot)

@@ -138,14 +138,8 @@ class Schedule:
         world, pool, blueprint = self._world, self._world.pool, copy.blueprint
         if not world.occupied or blueprint.settings.has_pinned_gpus:
             return frozenset()
-        others = [
-            uuid
-            for uuid, card in pool.cards.items()
-            if not (uuid in world.occupied or card.mig)
-            if not (pool.withheld(pool.devices[uuid]) or pool.trouble(pool.devices[uuid]))
-            if world.claims.room(uuid, self._is_always_there)
-            >= (memory_of(blueprint.assignment) or pool.capacity(uuid))
-        ]
+        usable = world.claims.with_room(blueprint.assignment, pool, self._is_always_there)
+        others = usable - world.occupied
         return world.occupied if len(others) >= blueprint.runtime().gpu_count else frozenset()
 
     def _reason_to_sleep(self, copy: CopyView) -> str | None:

@@ -1,12 +1,16 @@
 """Groups the goals that can only succeed or fail together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from trtllmd.allocation.claims import Claim, Kind, promised
+from trtllmd.common.graph import reachable
 from trtllmd.decide.world import World
+from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.model_names import claimed_names, namesake
-from trtllmd.state.records import Batch, Goal
+from trtllmd.state.records import Goal
+
+Members = Mapping[str, Blueprint | None]
 
 
 def tied_goals(world: World) -> Iterator[dict[str, Goal]]:
@@ -15,11 +19,22 @@ def tied_goals(world: World) -> Iterator[dict[str, Goal]]:
     Two goals are tied if one aims at a GPU, a port or a way in for clients that the other has or
     may need back.
     """
+    goals, seen = world.under_way, set[str]()
+    ties = _ties(world) if len(goals) > 1 else {}
+    for name in goals:
+        if name not in seen:
+            group = reachable(name, lambda member: sorted(ties.get(member, ())))
+            seen.update(group)
+            yield {member: goals[member] for member in group}
+
+
+def _ties(world: World) -> dict[str, set[str]]:
+    """Returns, for each goal under way, those that it is directly tied to."""
     goals = world.under_way
     set_of = {slot: name for name, goal in goals.items() for slot in goal.target}
     given_up = {name: only_in(goal.good, goal.target) for name, goal in goals.items()}
     ties: dict[str, set[str]] = {name: set() for name in goals}
-    for name, goal in goals.items() if len(goals) > 1 else ():
+    for name, goal in goals.items():
         gained = only_in(goal.target, goal.good)
         others: set[str | None] = {giver for giver in goals if gained & given_up[giver]}
         for blueprint in filter(None, goal.aim.values()):
@@ -31,27 +46,23 @@ def tied_goals(world: World) -> Iterator[dict[str, Goal]]:
         for other in filter(None, others):
             ties[name].add(other)
             ties[other].add(name)
-    seen: set[str] = set()
-    for name in goals:
-        if name not in seen:
-            group = [name]
-            seen.add(name)
-            for member in group:  # The list grows as it is walked.
-                group += sorted(ties[member] - seen)
-                seen |= ties[member]
-            yield {member: goals[member] for member in group}
+    return ties
 
 
 def _is_anothers(slot: str, claim: Claim) -> bool:
     return claim.kind in (Kind.PLANNED, Kind.WAY_BACK) and claim.slot != slot
 
 
-def addresses_of(batch: Batch) -> set[int | str]:
+def addresses_of(batch: Members) -> set[int | str]:
     """Returns the fronts' ports and the gateway's names, which are no part of a version."""
     return {address for one in batch.values() if one for address in one.settings.addresses}
 
 
-def ways_in(batch: Batch) -> set[int | str]:
+def gains_address(goal: Goal, slot: str) -> bool:
+    return bool(addresses_of({slot: goal.target[slot]}) - addresses_of({slot: goal.good[slot]}))
+
+
+def ways_in(batch: Members) -> set[int | str]:
     """Returns all that clients reach the slots by: their addresses, and their servers' own names.
 
     Unlike an address, a server's default name may belong to several sets.
@@ -61,6 +72,6 @@ def ways_in(batch: Batch) -> set[int | str]:
     return {*addresses_of(batch), *claimed, *filter(None, map(namesake, slots))}
 
 
-def only_in(batch: Batch, other: Batch) -> set[int | str]:
+def only_in(batch: Members, other: Members) -> set[int | str]:
     """Returns the ways in that the first batch has and the other lacks."""
     return ways_in(batch) - ways_in(other)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from trtllmd.decide.steps import Decision, Finish, GoBack, Setback, Step
-from trtllmd.decide.ties import addresses_of
+from trtllmd.decide.ties import gains_address
 from trtllmd.decide.world import CopyView, World
 from trtllmd.slot.machine import OBSTACLE_TIMEOUT
 from trtllmd.state.records import Goal
@@ -22,10 +22,7 @@ class Trials:
         if active is None:
             return None
         if active.is_stopped and goal.stage == "forward":
-            gains_front = addresses_of({slot: goal.target[slot]}) - addresses_of(
-                {slot: goal.good[slot]}
-            )
-            is_done = active.fits_aim and active.proof.has_passed and not gains_front
+            is_done = active.fits_aim and active.proof.has_passed and not gains_address(goal, slot)
             return None if is_done else Setback(slot, _STOPPED)
         if (copy := candidate or (active if active.fits_aim else None)) is None:
             return None

@@ -1,6 +1,6 @@
 """What a reload must do to a slot. A model takes minutes to load: only a new launch restarts it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -68,6 +68,14 @@ def is_same_but_for_name(one: Blueprint, other: Blueprint) -> bool:
     return is_same_version(one, changed(other, settings=renamed))
 
 
+def is_served_alike(old: Iterable[Blueprint | None], new: Iterable[Blueprint | None]) -> bool:
+    """Says whether a set keeps its replicas, front and way to sleep, whatever its version."""
+    before, after = ({one.name: one.settings for one in filter(None, x)} for x in (old, new))
+    return before.keys() == after.keys() and all(
+        settings.served_as(after[name]) == settings for name, settings in before.items()
+    )
+
+
 def edited_keys(old: SlotSettings, new: SlotSettings) -> tuple[str, ...]:
     differing = _differences(old.model_dump(), new.model_dump())
     keys = [
@@ -115,13 +123,16 @@ def _restart_keys(old: Blueprint, new: Blueprint, edited: tuple[str, ...]) -> tu
     if (was.argv, was.env, was.links) != (now.argv, now.env, now.links):
         settled = IN_PLACE | _AROUND_THE_LAUNCH | {"gpus", "ports", "extra_ports", "cpus"}
         named = [key for key in edited if key.partition(".")[0] not in settled]
+        of_sleep = [key for key in edited if key in ("on_demand", "on_demand.sleep", "standby")]
         if old.runtime().way_to_sleep != new.runtime().way_to_sleep and was.sleep != now.sleep:
-            named += [key for key in edited if key in ("on_demand", "on_demand.sleep", "standby")]
+            named += of_sleep
         if was.ranks and now.ranks and old.survey.mpirun != survey.mpirun:
             named.append("node.mpirun")
         if old.survey.container and survey.container:
             is_other = old.survey.container.image.id != survey.container.image.id
             named += ["container.image"] if is_other else []
+        if not (named or causes) and survey.facts.path == old.model_path:
+            named = of_sleep  # A slot with a standby leaves room for it, and a sleeper does not.
         # With no edit to blame, the model's files or its link have changed.
         if survey.facts.path != old.model_path or not (named or causes):
             named.append(new.runtime().model_key or "gpus")

@@ -28,7 +28,7 @@ from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import build_plan
-from trtllmd.plan.diff import edited_keys
+from trtllmd.plan.diff import edited_keys, is_served_alike
 from trtllmd.plan.files import changed_files
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.records import Batch, Version
@@ -148,8 +148,7 @@ class Drafts:
             if (
                 secrets_of([old.settings], {}) != secrets_of([new.settings], {})
                 or changed_files(old.survey.files, new.survey.files)
-                or {one.name for one in present} != {one.name for one in members}
-                or old.settings.served_as(new.settings) != old.settings
+                or not is_served_alike(present, members)
             ):
                 version = version_of(old, self._secrets.certain, self._versions.salt)
                 with suppress(ConfigError, Refused):

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from trtllmd.allocation.claims import Claim, Claims, Kind, memory_of
+from trtllmd.allocation.claims import Claim, Claims, Kind
 from trtllmd.allocation.gpus import SPREAD
 from trtllmd.diagnose.failures import Failure
 from trtllmd.node.gpus.watch import GpuWatch
@@ -34,17 +34,11 @@ class WakeObstacles:
         pool, blueprint = self._gpus.pool(), sleeper.blueprint
         if blueprint.settings.has_pinned_gpus:
             return next(filter(None, map(pool.trouble, blueprint.assignment.gpus)), None)
-        whole = (pool.devices[uuid] for uuid, card in pool.cards.items() if not card.mig)
-        cards = {gpu: pool.trouble(gpu) for gpu in whole if not pool.withheld(gpu)}
-        stays, memory = partial(self._stays_beside, sleeper), memory_of(blueprint.assignment)
-        usable = sum(
-            self._claims.room(gpu.uuid, stays) >= (memory or pool.capacity(gpu.uuid))
-            for gpu in cards
-            if not cards[gpu]
-        )
-        if usable >= blueprint.runtime().gpu_count:
+        stays = partial(self._stays_beside, sleeper)
+        usable = self._claims.with_room(blueprint.assignment, pool, stays)
+        if len(usable) >= blueprint.runtime().gpu_count:
             return None
-        troubles = (*cards.values(), *map(pool.trouble, blueprint.assignment.gpus))
+        troubles = map(pool.trouble, (*pool.whole_cards(), *blueprint.assignment.gpus))
         is_shared = any(one.blueprint.assignment.shared for one in self._slots)
         return next(filter(None, troubles), SPREAD if is_shared else None)
 

@@ -344,3 +344,20 @@ def test_a_request_that_reorders_the_line_for_a_card_stalls_no_load(sim):
     assert "after a" in sim.shown("on")["reason"]
     assert served(sim, "a") < 10
     sim.until_state("on", "ready")
+
+
+@pytest.mark.parametrize("gpus", [2, 3])
+@pytest.mark.parametrize("broken", "ab")
+@pytest.mark.parametrize("front", [False, True])
+def test_a_failed_change_of_two_sharers_says_one_thing_of_the_way_back(sim, gpus, broken, front):
+    def both(*sizes, flawed=""):
+        return {
+            name: sized(
+                size, *["--exit=1"] * (name == flawed), gpus=[at], front=port if front else None
+            )
+            for name, port, (at, size) in zip("ab", (9000, 9001), sizes, strict=True)
+        }
+
+    run(sim, both((0, 30), (0, 30)), virtual_gpus=gpus)
+    error = sim.reload(both((0, 70), (1, 30), flawed=broken)).error
+    assert error.count("The last good version") == 1

@@ -275,6 +275,7 @@ def test_status_says_why_a_sleeper_cannot_wake_though_no_request_waits(sim, gpus
     [warning] = sim.shown("a")["warnings"]
     assert warning.startswith(f"it can't wake, as GPU {card} (GPU-virtual-{card}) is cordoned")
     assert sim.shown("b")["warnings"] == []
+    assert sim.advice("a").startswith("Mend") and sim.advice("b").startswith("A request wakes it")
     sim.act("stop", "on")
     assert bool(sim.shown("a")["warnings"]) == (gpus != 2)
 

@@ -202,6 +202,11 @@ class Simulation:
         """The slot's entry in `status`."""
         return Views(self.node, DaemonFacts(1, 0)).slot(self.node.slots[name])
 
+    def advice(self, name):
+        """What `explain` says to do next."""
+        views = Views(self.node, DaemonFacts(1, 0))
+        return self.wait(views.explain([self.node.slots[name]]))["advice"]
+
     def state(self, name):
         return self.node.slots[name].phase.state
 

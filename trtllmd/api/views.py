@@ -263,7 +263,7 @@ class Views:
             "replicas": {one.name: one.phase.state for one in slots} if len(slots) > 1 else {},
             "requests": cast(list[RequestJson], log.as_json(held)),
             "notices": notices,
-            "advice": next_step(slot),
+            "advice": next_step(slot, self._node.status.obstacle_to_wake(slot)),
             "failures": [_failure(failure) for failure in slot.history.stored.failures],
             "outage": _outage(slot),
             "events": [cast(EventJson, one.model_dump()) for one in events[-_EXPLAINED_EVENTS:]],

@@ -158,8 +158,10 @@ class NodeStatus:
         return any(assignment.gpus or assignment.unplaced for assignment in assignments)
 
 
-def next_step(slot: Slot) -> str | None:
+def next_step(slot: Slot, obstacle_to_wake: str | None) -> str | None:
     name = slot.name
+    if obstacle_to_wake and slot.phase in ASLEEP:
+        return f"Mend what its warning names, and then try `trtllmctl wake {name}`."
     if slot.active.stands_aside:
         return "It wakes by itself once its other copy has loaded."
     if slot.phase is Phase.FAILED and slot.next_try:

@@ -15,6 +15,9 @@ from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import SERVING, Phase
 from trtllmd.slot.waits import Result, result
 
+_IS_BACK = "The last good version is back."
+_NEVER_STOPPED = "The last good version was never stopped."
+
 
 @dataclass(frozen=True)
 class ReloadReport:
@@ -81,7 +84,7 @@ class Outcomes:
         acted = [c.slot for c in proposal.changes if c.kind in ("added", "removed", "restarted")]
         shown = dict.fromkeys([*acted, *(slot for slot, one in found.items() if not one.ok)])
         results = [found[slot] for slot in shown if slot in found]
-        told = (one for why, after in aftermaths.items() for one in dict.fromkeys([why, *after]))
+        told = (one for why, after in aftermaths.items() for one in (why, *_in_short(after)))
         sentences = " ".join(filter(None, told))
         return ReloadReport(proposal, results, sentences or None, effects | proposal.untested)
 
@@ -106,9 +109,9 @@ class Outcomes:
     def finish(self, sets: Collection[str], setback: Setback | None) -> None:
         """Ends the outcomes of these tied sets together, with one closing sentence for all."""
         before = {launch for name in sets for launch in self._of(name).launches.values()}
-        end = "was never stopped" if before and before <= {*self._slots.launches()} else "is back"
-        had_any = any(any(self._plan.goals[name].good.values()) for name in sets)
-        end = f"The last good version {end}." if had_any else ""
+        end = _NEVER_STOPPED if before and before <= {*self._slots.launches()} else _IS_BACK
+        if not any(any(self._plan.goals[name].good.values()) for name in sets):
+            end = ""
         if setback:
             left = "so any replica that works on the new one was left on it"
             end = f"The old version fails too ({setback.reason}), {left}."
@@ -137,3 +140,9 @@ class Outcomes:
         if any(c.role is Role.OLD and c.phase in SERVING for c in self._slots[slot].copies):
             return "its old server is still finishing requests, and stops when they have ended"
         return outcome.launches[slot].record.stop_warning if slot in outcome.launches else None
+
+
+def _in_short(aftermaths: list[str]) -> list[str]:
+    """Returns each sentence once, and of two that would contradict each other the weaker claim."""
+    is_back = _IS_BACK in aftermaths
+    return [one for one in dict.fromkeys(aftermaths) if not (is_back and one == _NEVER_STOPPED)]

@@ -313,6 +313,24 @@ def test_no_request_fails_while_the_servers_name_and_key_change(node, gateway, s
     assert gateway.chat("chat")["model"] == "v3"
 
 
+def test_a_models_own_name_is_never_answered_by_the_model_that_replaces_it(node, gateway):
+    def version(number):
+        return upstream.slot(f"v{number}", replicas=2, drain_delay="1s")
+
+    def ask(model):
+        reply = gateway.ask("POST", CHAT, {"model": model})
+        answers.add((model, reply.json["model"] if reply.status == 200 else reply.status))
+
+    gateway.start({"a": version(1)})
+    node.wait_ready()
+    answers = set()
+    ask("v1")
+    with Load(lambda: ask("v1"), pause=0), Load(lambda: ask("v2"), pause=0):
+        assert node.reload({"a": version(2)}).returncode == 0
+    ask("v2")
+    assert answers - {("v1", 404), ("v2", 404)} == {("v1", "v1"), ("v2", "v2")}
+
+
 def test_a_request_is_not_refused_while_haproxy_lags_behind_the_table(node, gateway):
     gateway.start({"a": upstream.slot()})
     gateway.chat("a")

@@ -113,10 +113,10 @@ class Relay:
             await asyncio.sleep(self._pauses.pop())
 
     def _upstreams(self) -> tuple[Upstream, ...]:
-        table = self._folder.table()
-        self._record.route = route_of(table, self._fields.model)
-        self._record.model = self._fields.model
-        return table.upstreams[self._record.route]
+        table, model = self._folder.table(), self._fields.model
+        self._record.route, self._record.model = route_of(table, model), model
+        upstreams = table.upstreams[self._record.route]
+        return tuple(one for one in upstreams if model not in one.other_models)
 
     async def _wait(self) -> web.StreamResponse | None:
         """Waits at the front with no body, which stays here. Returns the front's refusal, if any.

@@ -18,6 +18,8 @@ class Upstream:
     models: tuple[str, ...] = ()  # These are its own names for its model, if they are known.
     prefix: str = ""  # This stands before each of its routes.
     headers: dict[str, str] = field(default_factory=dict, repr=False)  # Its key is among these.
+    # These names are of a model that only other replicas serve, as while their set changes.
+    other_models: tuple[str, ...] = ()
 
     @property
     def slot(self) -> str:

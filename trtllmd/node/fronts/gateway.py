@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
@@ -86,10 +86,13 @@ class Gateway:
             return {}
         offered = [route for route in routes.values() if route.is_offered]
         await self._ask_servers([server for route in offered for server in route.servers])
-        self.models = self._models(offered, owners, route_of_set)
+        claimed = _claimed(offered, owners)
+        own = self._unclaimed(offered, claimed, route_of_set)
+        # A UI offers the first name of the list, which had better not be a server's path.
+        self.models = claimed | own
         table = Table(
             models=self.models,
-            upstreams={one.name: self._upstreams(one) for one in offered},
+            upstreams={one.name: self._upstreams(one, own) for one in offered},
             keys=settings.key_names,
             spool_dir=self._config.node.cache_dir or self._config.node.state_dir,
             body_max_size=settings.body_max_size,
@@ -116,17 +119,10 @@ class Gateway:
         )
         return {ROUTE: route}
 
-    def _models(
-        self,
-        routes: list[Route],
-        owners: Mapping[str, SlotSettings],
-        route_of_set: Mapping[str, str],
+    def _unclaimed(
+        self, routes: list[Route], claimed: Container[str], route_of_set: Mapping[str, str]
     ) -> dict[str, str]:
-        """Maps each offered name to its route. If two claim a name, one that can serve has it."""
-        claimed: dict[str, str] = {}
-        for route in sorted(routes, key=lambda route: (not route.servers, not route.holds)):
-            for name in claimed_names(owners[route.name]):
-                claimed.setdefault(name, route.name)
+        """Maps each name that only the servers of one route give their model to that route."""
         offered = {route.name for route in routes}
         holders: dict[str, set[str]] = {}
         takers: dict[str, set[str]] = {}
@@ -134,13 +130,11 @@ class Gateway:
             own = route_of_set.get(slot.blueprint.set_name, "")
             for name in self._own_names(slot) if own in offered and not slot.leaving else ():
                 (takers if self._is_newcomer(slot) else holders).setdefault(name, set()).add(own)
-        unshared = {
+        return {
             name: min(users)
-            for name, users in (takers | holders).items()
+            for name, users in sorted((takers | holders).items())
             if len(users) == 1 and name not in claimed
         }
-        # A UI offers the first name of the list, which had better not be a server's path.
-        return dict([*sorted(claimed.items()), *sorted(unshared.items())])
 
     def _is_newcomer(self, slot: Slot) -> bool:
         """Says whether the slot has its model by a change that may yet be undone.
@@ -158,15 +152,16 @@ class Gateway:
         _, listed = self._listed.get(slot.name) or ("", _ids(remembered.body if remembered else ""))
         return [*listed, *served_names(slot.current, slot.spec)]
 
-    def _upstreams(self, route: Route) -> tuple[Upstream, ...]:
+    def _upstreams(self, route: Route, own: Mapping[str, str]) -> tuple[Upstream, ...]:
         """Returns the route's servers, but for one that has yet to list its model's names.
 
         That one might refuse the name that a client has used.
         """
-        upstreams = filter(None, map(self._upstream, route.servers))
+        of_route = [name for name in own if own[name] == route.name]
+        upstreams = filter(None, (self._upstream(server, of_route) for server in route.servers))
         return tuple(one for one in upstreams if one.models or one.name not in self._awaited)
 
-    def _upstream(self, server: Server) -> Upstream | None:
+    def _upstream(self, server: Server, of_route: list[str]) -> Upstream | None:
         label, launch = Address(server.host, server.port).label, self._launch(server)
         if launch is None:  # It was replaced meanwhile, and its name and key are not at hand.
             return None
@@ -174,7 +169,9 @@ class Gateway:
         names = listed if listed and lister == server.name else []
         names = names or served_names(launch.record.blueprint, launch.spec)
         headers = self._headers.get(server.name, {})
-        return Upstream(server.name, label, tuple(names), api_prefix(launch.spec), headers)
+        own = self._own_names(self._slots[launch.name])
+        others = tuple(name for name in of_route if own and name not in own)
+        return Upstream(server.name, label, tuple(names), api_prefix(launch.spec), headers, others)
 
     def _launch(self, server: Server) -> Launch | None:
         slot = slot_behind(server.name, self._slots)
@@ -218,6 +215,15 @@ class Gateway:
     def _write(self, text: str) -> None:
         self._paths.front_folder.mkdir(mode=0o700, exist_ok=True)
         files.update(self._paths.front_folder / TABLE, text)
+
+
+def _claimed(routes: list[Route], owners: Mapping[str, SlotSettings]) -> dict[str, str]:
+    """Maps each name in the config to its route. If two claim a name, one that can serve has it."""
+    claimed: dict[str, str] = {}
+    for route in sorted(routes, key=lambda route: (not route.servers, not route.holds)):
+        for name in claimed_names(owners[route.name]):
+            claimed.setdefault(name, route.name)
+    return dict(sorted(claimed.items()))
 
 
 def _ids(listing: str) -> list[str]:

@@ -295,3 +295,28 @@ def test_a_reload_that_a_later_one_overtakes_still_awaits_its_edit(sim, flaws):
     report = sim.wait(earlier)
     assert [change.kind for change in report.proposal.changes] == ["restarted"]
     assert (bool(report.error), running(sim, "web")) == (bool(flaws), ["1" if flaws else "2"])
+
+
+@pytest.mark.parametrize("apply", ["reload", "boot"])
+@pytest.mark.parametrize(("before", "after"), [(None, 2), (2, 3), (2, None)])
+def test_a_set_that_is_stopped_stays_so_with_other_replicas(sim, apply, before, after):
+    run(sim, web(replicas=before))
+    sim.act("stop", "web")
+    if apply == "reload":
+        assert sim.reload(web(replicas=after)).error is None
+    sim.write(web(replicas=after))
+    for _ in range(2):
+        sim.sleep(60)
+        assert set(sim.states().values()) == {"stopped"}
+        sim.reboot()
+    assert len(sim.states()) == (after or 1)
+    sim.act("start", "web")
+    assert set(sim.states().values()) == {"ready"}
+
+
+def test_a_new_replica_starts_if_only_a_part_of_its_set_is_stopped(sim):
+    run(sim, web(replicas=2) | web(name="other-1", front=9001))
+    sim.act("stop", "web-1", "other-1")
+    others = web(name="other-1", front=9001) | web(name="other", front=9002)
+    assert sim.reload(web(replicas=3) | others).error is None
+    assert (sim.state("web-3"), sim.state("other")) == ("ready", "ready")

@@ -14,6 +14,7 @@ from trtllmd.common.tasks import first
 from trtllmd.node.admission import NodeAdmission
 from trtllmd.node.changes.reconciler import Reconciler
 from trtllmd.node.errors import NotFound, Refused
+from trtllmd.node.gate import Gate
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.node.slots import Slots
 from trtllmd.slot import waits
@@ -26,6 +27,7 @@ from trtllmd.state.node_file import NodeFile
 from trtllmd.state.records import Cordon
 
 Verb = Literal["start", "stop", "restart"]
+_SURVEY_TIMEOUT = 2.0  # A restart goes ahead if the disk takes longer to answer.
 
 
 class Commands:
@@ -34,16 +36,20 @@ class Commands:
         slots: Slots,
         gpus: GpuWatch,
         reconciler: Reconciler,
+        gate: Gate,
         admission: NodeAdmission,
         node_file: NodeFile,
         events: EventLog,
     ) -> None:
         self._slots, self._gpus, self._reconciler = slots, gpus, reconciler
-        self._admission, self._node_file, self._events = admission, node_file, events
+        self._gate, self._admission = gate, admission
+        self._node_file, self._events = node_file, events
 
     async def act(
         self, verb: Verb, slots: Sequence[Slot], uid: int | None, *, wait: bool
     ) -> list[Result]:
+        if verb == "restart":
+            await first(self._refuse_if_model_is_gone(slots), timeout=_SURVEY_TIMEOUT)
         if verb != "stop":
             self._refuse_if_leaving(slots)
         staying = [slot.name for slot in slots if not slot.leaving]
@@ -131,6 +137,16 @@ class Commands:
         trouble = pool.trouble(gpu) if gpu.uuid in pool.devices else "it is missing"
         message = f"{label(gpu)} " + ("is no longer cordoned" if was else "was not cordoned")
         return f"{message}. When last seen: {trouble}." if trouble else f"{message}."
+
+    async def _refuse_if_model_is_gone(self, slots: Sequence[Slot]) -> None:
+        """Keeps a restart from ending a healthy server whose files could not be loaded again."""
+        for slot in (one for one in slots if one.phase is Phase.READY):
+            _, lack = await self._gate.survey(slot.blueprint)
+            if lack:
+                raise Refused(
+                    f"{slot.name} could not start again, so nothing was restarted: {lack}. "
+                    "Mend that first, or stop the slot."
+                )
 
     def _refuse_if_leaving(self, slots: Sequence[Slot]) -> None:
         if self._slots.closing:

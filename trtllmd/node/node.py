@@ -186,7 +186,7 @@ class Node:
             plan, slots, config, gpus, drafts, goals, outcomes, reconciler, events, warnings, tasks
         )
         self.prefetch = Prefetch(drafts, pulls, events, tasks)
-        self.commands = Commands(slots, gpus, reconciler, admission, node_file, events)
+        self.commands = Commands(slots, gpus, reconciler, gate, admission, node_file, events)
         self.standbys = Standbys(self.traffic, events, reconciler.run)
         self.status = NodeStatus(
             plan, slots, claims, gpus, backend, warnings, drift, fronts, sleepers

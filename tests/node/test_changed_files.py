@@ -102,6 +102,9 @@ def test_a_log_or_the_same_text_again_changes_nothing(sim, files):
         "server.log",
         "model/.model.safetensors.part",
         "model/README.md",
+        "model/eval_results.json",
+        "model/results_2026-01-01T10-00-00.json",
+        "model/trainer_state.json",
     ):
         (files / name).write_text("more")
     for name in ("model/config.json", "options.yaml", "keys"):

@@ -22,6 +22,8 @@ from trtllmd.runtimes.assemble.options import find, of_slot
 _WEIGHTS = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".engine", ".plan", ".onnx", ".npy")
 _TEXTS = (".json", ".pbtxt", ".py", ".jinja", ".model", ".tiktoken", ".yaml", ".yml")
 _LOADED = (*_WEIGHTS, *_TEXTS)
+# Hugging Face's Trainer and lm-eval write these reports beside the weights.
+_REPORT = re.compile(r"(\w+_)?results(_.*)?\.json|trainer_state\.json")
 _FILE_FLAGS = {
     "vllm": ("--config", "--chat-template", "--tool-parser-plugin"),
     "sglang": ("--config", "--chat-template"),
@@ -112,8 +114,11 @@ def _files_at(path: str, skipped: set[str]) -> Iterator[str]:
     for parent, folders, names in os.walk(path):
         visible = (name for name in folders if not name.startswith((".", "__pycache__")))
         folders[:] = sorted(name for name in visible if not _is_among(parent, name, skipped))
-        loaded = (name for name in names if name.endswith(_LOADED) and not name.startswith("."))
-        yield from (os.path.join(parent, name) for name in sorted(loaded))
+        yield from (os.path.join(parent, name) for name in sorted(filter(_is_loaded, names)))
+
+
+def _is_loaded(name: str) -> bool:
+    return name.endswith(_LOADED) and not (name.startswith(".") or _REPORT.fullmatch(name))
 
 
 def _is_among(parent: str, name: str, folders: set[str]) -> bool:

@@ -150,9 +150,9 @@ def test_explain_says_what_when_where_and_what_next_and_each_only_once():
 )
 def test_advice_leads_to_the_log_of_the_launch_that_failed(launch, way):
     last = failure(advice="Run `trtllmctl logs slot-1 --rank 2`.")
-    assert way in "\n".join(
-        explain.render(explanation(slot(launch=launch, last_failure=last)), NOW)
-    )
+    *lines, log = explain.render(explanation(slot(launch=launch, last_failure=last)), NOW)
+    assert way in "\n".join(lines)
+    assert log.endswith("current.log" if launch == 1 else "trtllmctl logs slot-1 --launch 1")
 
 
 def test_the_hang_of_a_large_group_shows_some_evidence_of_each_sort():

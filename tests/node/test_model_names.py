@@ -112,3 +112,10 @@ def test_a_rollout_takes_along_the_slot_with_which_it_trades_a_name(sim, asked, 
     report, fates = watch(sim, sim.begin_reload(slots, asked), "prod")
     assert (bool(report.error), fates) == (bool(flaws), [*dict.fromkeys(["old", holder])])
     assert running(sim, "other") == ["1"]
+
+
+def test_a_change_that_went_back_does_not_say_that_a_name_ends(sim, tmp_path):
+    start(sim, {"chat": server(), "b": server(*NAMED, aliases=["gone"])})
+    other = str(write_model(tmp_path))
+    report = sim.reload({"chat": server("--exit=1", model=other), "b": server(*NAMED)})
+    assert report.error and report.proposal.notes == ("Model names that stop working: gone.",)

@@ -59,7 +59,10 @@ def render(answer: ExplainJson, now: float) -> list[str]:
     steps = _next_steps(answer, failure)
     if not (what or notable or steps) and slot["state"] == "ready":
         head.append("  Nothing to report.")
-    log = [printable(f"Log: {answer['log']}")] if answer["log"] else []
+    source = answer["log"]
+    if failure and failure["launch"] != slot["launch"]:  # The file is of another launch by now.
+        source = f"trtllmctl logs {slot['name']} --launch {failure['launch']}"
+    log = [printable(f"Log: {source}")] if source else []
 
     # Sections get the rows that are left, in order of need.
     room = _HEIGHT - len(head) - len(what) - len(steps) - len(first)

@@ -157,6 +157,55 @@ def test_a_slot_with_a_bad_env_file_waits_for_it_while_the_others_start(node):
     assert info(node, "a")["env"]["HF_TOKEN"] == TOKEN
 
 
+@pytest.mark.parametrize("line", ["LEVEL: debug", 'LEVEL="debug'])
+def test_a_bad_line_that_was_added_to_an_env_file_costs_no_server(node, line):
+    (env := node.folder / "env").write_text(f"HF_TOKEN={TOKEN}\n")
+    node.run({"a": server.slot(env_file="env")})
+    env.write_text(f"{line}\nHF_TOKEN={TOKEN}\n")
+    for _ in range(2):
+        assert REFUSED in boot(node)
+        assert info(node, "a")["env"]["HF_TOKEN"] == TOKEN
+    assert "HF_TOKEN" not in (node.state_dir / "fallback.json").read_text()
+
+
+def test_a_slot_that_has_lost_a_variable_to_a_bad_line_waits_at_every_boot(node):
+    (env := node.folder / "env").write_text(f"API_KEY={KEY}\nLEVEL=info\n")
+    node.run({"a": server.slot(env_file="env")})
+    env.write_text(f'API_KEY="{KEY}\nLEVEL=info\n')
+    for _ in range(2):
+        boot(node)
+        assert "a quote is not closed" in node.wait_state("a", "waiting")["reason"]
+
+
+@pytest.mark.parametrize("slip", ["gateway port", "gateway address", "front port", "haproxy"])
+def test_a_listener_that_reload_refused_closes_none_at_the_next_boot(node, slip):
+    gateway, front, taken = Gateway(node), node.ports.take(), node.ports.take()
+    gateway.start({"chat": upstream.slot("chat", front=front)})
+    node.wait_ready()
+    old, new = {
+        "gateway port": (f"port = {gateway.port}", f"port = {taken}"),
+        "gateway address": ("[gateway]", '[gateway]\naddress = "192.0.2.7"\nkeys_file = false'),
+        "front port": (f"front = {front}", f"front = {taken}"),
+        "haproxy": ('haproxy"', 'haprox"'),
+    }[slip]
+    edit(node.config, old, new)
+    with socket.create_server(("127.0.0.1", taken)):
+        assert node.ctl("reload").returncode == 2
+        assert REFUSED in boot(node)
+        gateway.wait()
+        gateway.chat("chat")
+        socket.create_connection(("127.0.0.1", front)).close()
+
+
+def test_a_new_front_that_cannot_listen_keeps_out_no_other_edit_at_a_boot(node):
+    node.settings["haproxy"], taken = program("haproxy"), node.ports.take()
+    node.run({"a": server.slot("--version=1")})
+    node.write({"a": server.slot("--version=2", front=taken)})
+    with socket.create_server(("127.0.0.1", taken)):
+        assert REFUSED not in boot(node)
+        assert info(node, "a")["version"] == "2"
+
+
 def test_an_address_is_no_secret_although_an_env_file_held_it(node):
     (env := node.folder / "env").write_text("HOST=127.0.0.1\n")
     node.settings["haproxy"] = program("haproxy")

@@ -334,3 +334,63 @@ def test_a_held_out_slot_whose_file_was_late_at_a_boot_returns_as_it_ran(sim, fl
     assert sim.reload().error is None
     sim.until_ready()
     assert (running(sim, "web"), tries(sim)) == (["1"], 1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        web("--v=3", "--exit=1"),
+        web("--v=3") | {"other": slot("--exit=1")},
+        web("--v=3") | {"other": slot("--exit=1", gpus=[7])},
+    ],
+    ids=["its own", "an added slot's", "another slot's"],
+)
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_putting_the_file_back_after_a_failed_edit_does_not_undo_a_rollback(sim, edit, then):
+    others = {"other": slot(gpus=[7])} if "gpus" in edit.get("other", {}) else {}
+    run(sim, web("--v=1") | others)
+    sim.reload(web("--v=2") | others)
+    sim.rollback("web")
+    assert not all(one.ok for one in sim.reload(edit).results)
+    sim.respawn()
+    sim.write(web("--v=2") | others)
+    then(sim)
+    assert tries(sim) == 1 and "held out" in sim.shown("web")["drift"]
+
+
+def test_a_rolled_back_version_may_return_once_another_edit_has_worked(sim):
+    run(sim, web("--v=1"))
+    roll_back(sim)
+    assert sim.reload(web("--v=3", "--exit=1")).error
+    assert sim.reload(web("--v=1")).error is None
+    assert (sim.reload(web("--v=2")).error, running(sim, "web")) == (None, ["2"])
+
+
+@pytest.mark.parametrize("edit", [{"stop_timeout": "2m"}, {"start_timeout": "1h"}])
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_an_edit_that_would_restart_nothing_does_not_undo_a_rollback(sim, edit, then):
+    run(sim, web("--v=1"))
+    roll_back(sim)
+    sim.write(web("--v=2", **edit))
+    then(sim)
+    assert (running(sim, "web"), tries(sim)) == (["1"], 1)
+
+
+@pytest.mark.parametrize("is_held_out", [False, True])
+@pytest.mark.parametrize("change", ["env_file", "its files"])
+def test_a_boot_prefers_the_last_good_version_with_todays_files_to_one_that_fails(
+    sim, tmp_path, is_held_out, change
+):
+    sim.backend.new_group = LlmGroup
+    (model := tmp_path / "model").mkdir()
+    (env := sim.folder / "env").write_text("BATCH=1\n")
+    settings = {"model": str(write_model(model)), "env_file": "env"}
+    run(sim, {"web": llm("vllm", "--v=1", **settings)})
+    sim.write({"web": llm("vllm", "--v=2", "--exit=1", **settings)})
+    assert not is_held_out or sim.reload().error
+    (env if change == "env_file" else model / "template.jinja").write_text("LEVEL=debug\n")
+    for _ in range(2):
+        sim.reboot()
+        sim.sleep(200)
+        assert (running(sim, "web"), sim.state("web")) == (["1"], "ready")
+        assert "held out" in sim.shown("web")["drift"]

@@ -10,6 +10,7 @@ from tests.models import samples
 from tests.support.memory_llm import LlmGroup
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
+from trtllmd.node.errors import Refused
 from trtllmd.plan import in_flux
 
 
@@ -286,3 +287,20 @@ def test_a_reload_and_its_dry_run_name_the_keys_that_stop_working(sim):
     sim.path.write_text(f'{sim.path.read_text()}\n[gateway]\nport = 9000\nkeys_file = "keys"')
     assert notes("alice=sk-1", "bob=sk-2") == notes("alice=sk-1", "rob=sk-2", "eve=sk-3") == ()
     assert notes("alice=sk-4", "eve=sk-3") == ("Keys that stop working: alice, rob.",)
+
+
+def test_a_restart_ends_no_healthy_server_whose_model_is_gone(sim, engine):
+    (sim.folder / "models").rename(sim.folder / "moved")
+    with pytest.raises(Refused, match=r"a could not start again, so nothing .*models"):
+        sim.act("restart", "a")
+    assert untouched(sim, "a")
+    (sim.folder / "moved").rename(sim.folder / "models")
+    assert sim.act("restart", "a")[0].ok and len(sim.groups("a")) == 2
+
+
+def test_a_misspelt_mpirun_costs_no_server_at_a_boot(sim, engine):
+    sim.write(mpirun="mpirnu")
+    sim.reboot()
+    sim.sleep(60)
+    assert (sim.state("a"), sim.node.config.node.mpirun) == ("ready", "true")
+    assert sim.node.reloader.was_refused

@@ -37,6 +37,19 @@ def parse_env(text: str, path: str, *, allows_repeats: bool = True) -> dict[str,
     return values
 
 
+def sound_variables(text: str) -> dict[str, str]:
+    """Returns the variables of a file that has errors, as if the lines with those were gone."""
+    values: dict[str, str] = {}
+    at = 0
+    while (blank := _BLANK.match(text, at)) and (at := blank.end()) < len(text):
+        try:
+            name, value, at = _assignment(text, at)
+            values[name] = value
+        except ValueError:
+            at = text.find("\n", at) + 1 or len(text)
+    return values if len(values) <= MAX_ENTRIES else {}
+
+
 def _assignment(text: str, at: int) -> tuple[str, str, int]:
     name = _NAME.match(text, at)
     if not name:

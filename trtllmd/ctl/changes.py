@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # This bounds a command that waits for no server, but may read a slow mount or start a daemon.
 _LONG_TIMEOUT = 120.0
 _POLL = 0.05
-_HELD_OUT = "The version that was undone is held out until you edit it, or run"
+_HELD_OUT = "The version that was undone is held out until you change what it launches, or run"
 _WOULD = {"added": "add", "removed": "remove", "restarted": "restart", "updated": "update"}
 
 

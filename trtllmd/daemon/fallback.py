@@ -16,7 +16,7 @@ from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.folders import default_folder
 from trtllmd.common.record import changed
 from trtllmd.common.redact import secrets_in
-from trtllmd.config.env_file import read_env_file
+from trtllmd.config.env_file import parse_env, sound_variables
 from trtllmd.config.files import read_text, reader
 from trtllmd.config.gateway import with_todays_files
 from trtllmd.config.kinds import as_path
@@ -24,7 +24,7 @@ from trtllmd.config.load import Config, config_of
 from trtllmd.config.locator import words_of
 from trtllmd.config.masked import unsealed
 from trtllmd.config.secret_values import secrets_of
-from trtllmd.config.settings import SlotSettings
+from trtllmd.config.settings import NodeSettings, SlotSettings
 from trtllmd.state import files
 from trtllmd.state.paths import fallback_path
 from trtllmd.state.records import Fallback, NodeState
@@ -52,14 +52,14 @@ def find(config_path: str, state_dir: str) -> Fallback | None:
     return None
 
 
-def replaced_by(stored: Fallback, slot: SlotSettings, salt: str) -> list[str]:
+def replaced_by(stored: Fallback, slot: SlotSettings, node: NodeSettings, salt: str) -> list[str]:
     """Returns the slots that ran last in this one's set or at its address, with other settings."""
     secrets = _by_digest(secrets_of([slot], os.environ), salt)
 
     def is_edited(old: SlotSettings) -> bool:
         new = changed(slot, name=old.name, replica_set=old.replica_set)
         new = changed(new, env_file_values={}, env_file_is_unread=old.env_file_is_unread)
-        return new != unsealed(old, secrets)
+        return new != unsealed(old, secrets) or node.mpirun != stored.node.mpirun
 
     def is_forerunner(old: SlotSettings) -> bool:
         return old.set_name == slot.set_name or not old.addresses.isdisjoint(slot.addresses)
@@ -69,10 +69,7 @@ def replaced_by(stored: Fallback, slot: SlotSettings, salt: str) -> list[str]:
 
 def restore(stored: Fallback, state: NodeState) -> tuple[Config, list[str]]:
     """Returns the stored settings with today's secrets, and notes on what had to be left out."""
-    read = reader(read_env_file)
-    found = {name: read(one.env_file) if one.env_file else {} for name, one in stored.slots.items()}
-    # A slot whose file can't be read waits for it.
-    variables = {name: values for name, values in found.items() if isinstance(values, dict)}
+    variables = dict(_variables(stored, state.salt))
     words = [*_words_in(*{stored.config_path, *state.origins.values()})]
     words += [value for one in (os.environ, *variables.values()) for value in one.values()]
     secrets = _by_digest(_possible_secrets(set(words)), state.salt)
@@ -90,6 +87,25 @@ def restore(stored: Fallback, state: NodeState) -> tuple[Config, list[str]]:
     except (ConfigError, Hung) as error:
         node, notes = changed(node, gateway=None), [f"the gateway stays closed: {error}"]
     return config_of(stored.config_path, node, slots), notes
+
+
+def _variables(stored: Fallback, salt: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """Yields each slot with what its env_file sets. One that is left out waits for its file.
+
+    A bad line is skipped only if every variable that the slot had is still there, so that no
+    server starts without its key.
+    """
+    read = reader(read_text)
+    for name, slot in stored.slots.items():
+        text = read(slot.env_file) if slot.env_file else ""
+        if not isinstance(text, str):
+            continue
+        try:
+            yield name, parse_env(text, slot.env_file or "")
+        except ConfigError:
+            values, had = sound_variables(text), stored.variables.get(name)
+            if had is not None and _by_digest(values, salt).keys() >= set(had):
+                yield name, values
 
 
 def _possible_secrets(words: Iterable[str]) -> Iterator[str]:

@@ -92,11 +92,10 @@ class LastGood:
         # All may fail at once, so each way back is placed beside those that came before it.
         gone_back = blueprints
         for name, members in on_disk.items():
-            kept = self._versions.get(name)
-            if not kept or self._has_served(name, members):
+            if name not in self._versions or self._has_served(name, members):
                 continue
             try:
-                earlier = Call(name, partial(self._restored, kept[0], members)).result()
+                earlier = Call(name, partial(self._way_back, name, members)).result()
                 gone_back = self._placed(gone_back, earlier)
             except (ConfigError, Refused):
                 unsuited.add(name)
@@ -132,7 +131,7 @@ class LastGood:
             others = gone_back.keys() - on_disk.get(name, {})
             if is_replaced and others.isdisjoint(ran[name]):
                 with suppress(ConfigError, Refused):
-                    old[name] = self._restored(self._versions[name][0], ran[name])
+                    old[name] = self._way_back(name, ran[name])
                     heirs |= takers if name in on_disk else takers | added
         old |= {name: ran[name] for name in heirs if name in ran}
         changing = {*old, *heirs}
@@ -175,9 +174,14 @@ class LastGood:
             version, versions.version_of(first, self._secrets, self._state.salt)
         )
 
-    def _restored(self, version: Version, members: Blueprints) -> Blueprints:
+    def _way_back(self, name: str, members: Blueprints) -> Blueprints:
+        """Returns the last good version with today's files, which beats a version that fails."""
+        return self._restored(self._versions[name][0], members, is_exact=False)
+
+    def _restored(self, version: Version, members: Blueprints, is_exact: bool = True) -> Blueprints:
+        slots, salt = [*members.values()], self._state.salt
         earlier, problems = restored(
-            version, [*members.values()], self._node, self._secrets, self._state.salt
+            version, slots, self._node, self._secrets, salt, is_exact=is_exact
         )
         refuse_any(problems)
         return earlier

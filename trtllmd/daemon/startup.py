@@ -13,7 +13,7 @@ from trtllmd.common.record import changed
 from trtllmd.common.text import printable
 from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import redactor_for
-from trtllmd.daemon import fallback
+from trtllmd.daemon import fallback, listeners
 from trtllmd.daemon.folders import Folders
 from trtllmd.daemon.last_good import LastGood
 from trtllmd.diagnose.signatures import load_signatures
@@ -40,6 +40,7 @@ class Start:
     reload: bool = False
     notes: list[str] = field(default_factory=list)
     absent: dict[str, Problem] = field(default_factory=dict)  # by slot, what it will wait for
+    lacks_haproxy: bool = False
     # If this has any problems, they are those of the file, and `config` is the fallback.
     refusal: tuple[Problem, ...] = ()
 
@@ -78,10 +79,13 @@ def choose(config_path: str, resume_in: str | None) -> Start:
 
 
 def _unless_it_costs_servers(start: Start, config: Config) -> Start:
-    """Falls back if an edit or an emptied file keeps down a slot that can start as it last ran."""
+    """Falls back if an edit or an emptied file would cost a slot or a front that can still run."""
     found, state_dir = start.found, config.node.state_dir
-    may_cost = (config.has_gaps or start.absent) and state_dir not in found.hung
-    if not (may_cost and (stored := fallback.find(config.path, state_dir))):
+    blocked = listeners.obstacles(config)
+    may_cost = config.has_gaps or start.absent or blocked or start.lacks_haproxy
+    if not may_cost or state_dir in found.hung:
+        return start
+    if (stored := fallback.find(config.path, state_dir)) is None:
         return start
     lost = {
         name: Problem("is empty or not there, as after a failed copy.", printable(gap))
@@ -90,12 +94,13 @@ def _unless_it_costs_servers(start: Start, config: Config) -> Start:
     lost |= {
         old: problem
         for name, problem in start.absent.items()
-        for old in fallback.replaced_by(stored, config.slots[name], found.state.salt)
+        for old in fallback.replaced_by(stored, config.slots[name], config.node, found.state.salt)
     }
-    if lost:
-        refusal = tuple(dict.fromkeys(lost.values()))
+    closed = listeners.lost(stored, config, blocked)
+    if lost or closed:
+        refusal = tuple(dict.fromkeys([*closed, *lost.values()]))
         back = _from_fallback(stored, found, refusal, start.in_force.inventory)
-        if lost.keys() & back.in_force.blueprints.keys() - back.absent.keys():
+        if closed or lost.keys() & back.in_force.blueprints.keys() - back.absent.keys():
             return back
     return start
 
@@ -191,6 +196,7 @@ def _from_disk(
             for problem in reversed(plan.problems)
             if problem.refuses and problem.slot in config.slots
         },
+        lacks_haproxy=any(problem.key == "node.haproxy" for problem in plan.problems),
         refusal=refusal,
     )
 

@@ -5,9 +5,8 @@ import json
 from collections.abc import Collection, Container, Iterable, Mapping
 
 from trtllmd.common.record import changed
-from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import is_served_alike
+from trtllmd.plan.diff import IN_PLACE, is_served_alike
 from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
@@ -21,19 +20,21 @@ def hold(
 ) -> HeldOut:
     """Returns the record that keeps these blueprints of these replica sets out."""
     members: dict[str, list[object]] = {name: [] for name in sets}
+    ignored = IN_PLACE if is_rollback else None
     for one in sorted(blueprints, key=lambda one: one.name):
-        # A rollback is of a version alone, whatever its name, its front or the number of replicas.
+        # A rollback is of a version alone, without its name, replicas and what needs no restart.
         if one.set_name in members and not (is_rollback and members[one.set_name]):
             image = one.survey.container.image.id if one.survey.container else None
             settings = one.settings
             files: object = one.survey.files
             if is_rollback:
                 masked = version_of(one, (), node_id)
-                settings = changed(masked.settings.served_as(SlotSettings(name="")), name="")
+                settings = changed(masked.settings, name="")
                 files = [masked.files, masked.plain_env_digest]
             read = [one.survey.facts.resolved, image, one.survey.links, files]
             # Without the defaults, a release that adds a key does not make it another version.
-            members[one.set_name].append([settings.model_dump(exclude_defaults=True), read])
+            keys = settings.model_dump(exclude_defaults=True, exclude=ignored)
+            members[one.set_name].append([keys, read])
 
     def digest(content: object) -> str:
         text = json.dumps([node_id, content], sort_keys=True)
@@ -79,5 +80,6 @@ def renamed(
 def drift_of(held: HeldOut, set_name: str, on_disk: Container[str] = ()) -> str:
     """Returns the reason and the way in. After a rename, only a set `on_disk` can be rolled out."""
     name = next((one for one in (set_name, *held.digests) if one in on_disk), set_name)
-    way_in = f"you edit it, or run `trtllmctl rollout {name}`"
+    edit = "you change what it launches" if held.is_rollback else "you edit it"
+    way_in = f"{edit}, or run `trtllmctl rollout {name}`"
     return f"{held.reason}; the config's version is held out until {way_in}"

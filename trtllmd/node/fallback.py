@@ -45,7 +45,14 @@ class FallbackFile:
         if (self._config.node, slots) != (self._node, self._plain):
             self._sealed, self._plain, self._node = self._seal(slots), slots, self._config.node
             record = Fallback(
-                config_path=self._config_path, node=_without_files(self._node), slots=self._sealed
+                config_path=self._config_path,
+                node=_without_files(self._node),
+                slots=self._sealed,
+                variables={
+                    name: tuple(map(self._digest, one.env_file_values))
+                    for name, one in slots.items()
+                    if one.env_file and not one.env_file_is_unread
+                },
             )
             # It is private, as the settings may hold a secret that does not look like one.
             write = partial(files.save, self._path, record, durable=True, mode=0o600)

@@ -216,6 +216,7 @@ class Fallback(Stored):
     config_path: str
     node: NodeSettings
     slots: dict[str, SlotSettings]
+    variables: dict[str, tuple[str, ...]] = {}  # by slot, digests of the names in its env_file
 
 
 class Forwarded(Stored):
@@ -244,6 +245,8 @@ class Goal(Record):
     uid: int | None = None
     # The drift to restore on the way back. None if the target is the config on disk.
     earlier_drift: dict[str, str] | None = None
+    # Its command ended these rollbacks. They hold again if it fails, as the old file may come back.
+    lifted: tuple[HeldOut, ...] = ()
 
     @property
     def aim(self) -> Batch:

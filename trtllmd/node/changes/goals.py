@@ -34,6 +34,12 @@ class Goals:
         """Writes a goal for each replica set that the proposal changes, and returns their names."""
         plan, written = self._plan, []
         command = max((goal.command for goal in plan.goals.values()), default=0) + 1
+        lifted = [
+            held
+            for held in (world.held_out if draft.on_disk else ())
+            if held.is_rollback and held not in proposal.held_out
+            if not held_out.is_in(held, draft.blueprints, world.context.node_id)
+        ]
         for name, target in goals.targets_of(world, proposal).items():
             old, forced = plan.goals.get(name), [slot for slot in target if slot in proposal.forced]
             if old and not forced and not goals.differing(old.aim, target):
@@ -48,7 +54,8 @@ class Goals:
                 goal = changed(goal, good=goal.good | old.target)
             drift = {slot: plan.drift[slot] for slot in target if slot in plan.drift}
             goal = changed(goal, forced=tuple({*goal.forced, *forced}), command=command)
-            goal = changed(goal, how=author.how, uid=author.uid)
+            inherited = old.lifted if old and not goals.is_met(world, old) else ()
+            goal = changed(goal, how=author.how, uid=author.uid, lifted=(*inherited, *lifted))
             self._replace(name, goal if draft.on_disk else changed(goal, earlier_drift=drift))
             written.append(name)
         return written
@@ -89,6 +96,7 @@ class Goals:
         plan = self._plan
         if names := [name for name in names if plan.goals[name].stage != "back"]:
             self._events.add("daemon", f"rolling back: {cause}", warning=True)
+        self.hold_again(names)
         on_disk = [name for name in names if plan.goals[name].earlier_drift is None]
         reason, node_id = f"rolled back, as {cause}", world.context.node_id
         held = held_out.hold(on_disk, world.wanted.values(), reason, node_id, is_rollback)
@@ -104,6 +112,12 @@ class Goals:
                 plan.clear_drift(goal.target)
                 plan.add_drift(goal.earlier_drift)
             plan.set_goal(name, goals.turned_back(world, goal, cause))
+
+    def hold_again(self, names: Iterable[str]) -> None:
+        """Brings back the rollbacks that the failed commands of these sets had ended."""
+        for held in (one for name in names for one in self._plan.goals[name].lifted):
+            if held not in self._plan.held_out:
+                self._plan.hold_out([held, *self._plan.held_out])
 
     def finish(self, names: Collection[str], setback: Setback | None) -> None:
         ended = {name: self._plan.goals[name] for name in names}

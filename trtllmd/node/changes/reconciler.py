@@ -179,6 +179,7 @@ class Reconciler:
                     )
                 self._outcomes.note_setback(setback)
                 name = plan.set_of[setback.slot]
+                self._goals.hold_again([name])
                 on_trial = tuple(slot for slot in plan.goals[name].on_trial if slot != setback.slot)
                 plan.set_goal(name, changed(plan.goals[name], on_trial=on_trial))
             case steps.Finish(sets, setback):

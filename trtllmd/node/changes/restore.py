@@ -18,11 +18,18 @@ from trtllmd.state.versions import has_same_env_file, version_of
 
 
 def restored(
-    version: Version, members: list[Blueprint], node: NodeSettings, secrets: set[str], salt: str
+    version: Version,
+    members: list[Blueprint],
+    node: NodeSettings,
+    secrets: set[str],
+    salt: str,
+    *,
+    is_exact: bool = True,
 ) -> tuple[dict[str, Blueprint], list[Problem]]:
     """Returns the members' blueprints for that version, with the model and image that it had.
 
-    The front and the replicas stay as they are.
+    The front and the replicas stay as they are. Its env_file, links and files are not stored: if
+    they have changed, that refuses the version if it `is_exact`, and else it gets today's.
     """
     present = members[0].settings
     try:
@@ -35,7 +42,7 @@ def restored(
     values = read_env_file(settings.env_file) if settings.env_file else {}
     settings = changed(settings.served_as(present), env_file_values=values)
     today = version_of(changed(members[0], settings=settings), secrets, salt)
-    if not has_same_env_file(version, today):
+    if is_exact and not has_same_env_file(version, today):
         raise Refused(
             f"version {version.number} had other values in its env_file, which are not stored. "
             "Put them back there, and try again."
@@ -56,17 +63,22 @@ def restored(
     for old in members:
         own = changed(settings, name=old.name, replica_set=old.settings.replica_set)
         survey, found = take_survey(own, node, os.environ, known, follow_links=False)
-        for path, target in version.links.items():
-            if survey.links.get(path, path) != target:
-                raise Refused(
-                    f"under version {version.number}, {path} led to {target}. The server is "
-                    "given the link itself, so point it back, and run this again."
-                )
-        if paths := changed_files(version.files, survey.files):
-            raise Refused(
-                f"{paths[0]} has changed since version {version.number} ran, and files are not "
-                "stored. Put the old ones back, and run `trtllmctl reload`."
-            )
+        if is_exact:
+            _refuse_other_files(version, survey)
         earlier[old.name] = changed(old, settings=own, survey=survey)
         problems += found
     return earlier, list(dict.fromkeys(problems))
+
+
+def _refuse_other_files(version: Version, survey: Survey) -> None:
+    for path, target in version.links.items():
+        if survey.links.get(path, path) != target:
+            raise Refused(
+                f"under version {version.number}, {path} led to {target}. The server is "
+                "given the link itself, so point it back, and run this again."
+            )
+    if paths := changed_files(version.files, survey.files):
+        raise Refused(
+            f"{paths[0]} has changed since version {version.number} ran, and files are not "
+            "stored. Put the old ones back, and run `trtllmctl reload`."
+        )

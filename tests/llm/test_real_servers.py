@@ -74,12 +74,13 @@ def test_a_stream_survives_a_rollout_and_a_stop(node, llm):
     slot = serving(node)
     stranger = Stream(slot, 1, key="wrong")
     assert (stranger.is_whole(), stranger.status) == (False, 401)
-    listeners = [
+    # A forked engine inherits its parent's socket.
+    listeners = {
         connection.laddr
         for process in family(slot)
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
-    ]
+    }
     assert [port for _, port in listeners if port in node.ports.pool] == [slot["ports"]["http"]]
     # PyTorch's one rendezvous socket takes every address, whatever it is told.
     assert sum(address != "127.0.0.1" for address, _ in listeners) <= 1, listeners

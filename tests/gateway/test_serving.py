@@ -156,6 +156,14 @@ def test_the_list_has_every_name_and_a_servers_own_path_comes_last(node, gateway
     assert gateway.models() == ["a", "b", "chosen", path]
 
 
+def test_a_reload_offers_an_adapter_that_a_server_has_loaded_since_it_started(node, gateway):
+    gateway.start({"a": upstream.slot()})
+    gateway.chat("a")
+    node.ask("a", "/load/sql")
+    assert node.ctl("reload").returncode == 0
+    until(lambda: gateway.models() == ["a", "own", "sql"], "the adapter")
+
+
 def test_a_key_in_a_clients_base_url_is_not_logged(node, gateway):
     gateway.set_keys(alice="sk-alice-0123")
     gateway.start({"a": upstream.slot()})

@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 USAGE = {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10}
+adapters = []  # GET /load/NAME adds one.
 
 
 def slot(name="own", key=None, flag="--name", **settings):
@@ -31,7 +32,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/models" and flags.hang_ups:
             flags.hang_ups -= 1
             raise ConnectionResetError
-        self.answer(200, {"data": [{"id": flags.name}]})
+        adapters.extend(self.path.split("/load/")[1:])
+        self.answer(200, {"data": [{"id": name} for name in (flags.name, *adapters)]})
 
     def do_POST(self):
         data, key = self.rfile.read(int(self.headers["content-length"])), os.getenv("UPSTREAM_KEY")

@@ -119,3 +119,10 @@ def test_a_change_that_went_back_does_not_say_that_a_name_ends(sim, tmp_path):
     other = str(write_model(tmp_path))
     report = sim.reload({"chat": server("--exit=1", model=other), "b": server(*NAMED)})
     assert report.error and report.proposal.notes == ("Model names that stop working: gone.",)
+
+
+@pytest.mark.parametrize("module", ["sql=/adapters/sql", '{"path": "/a=b", "name": "sql"}'])
+def test_an_adapter_is_offered_before_its_sleeper_has_ever_woken(sim, module):
+    sim.start({"chat": server("--lora-modules", module, "two=/adapters/2", on_demand=True)})
+    sim.sleep(5)
+    assert [fate(sim, name) for name in ("sql", "two", OWN)] == ["waits"] * 3

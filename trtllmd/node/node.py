@@ -218,6 +218,7 @@ class Node:
         slots.watch_order(admission.reorder)
         slots.watch_order(admission.look_again)
         self.reloader.subscribe(lambda _: users.sample_soon())  # the source of GPUs may change
+        self.reloader.subscribe(lambda _: gateway.ask_again())
 
     def begin(self, config: Config | None) -> None:
         """Adopts what runs, and starts what should.

@@ -1,13 +1,16 @@
 """The names of a slot's model, as far as its config tells them."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 
 from trtllmd.config.settings import SlotSettings
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.assemble.placeholders import fill_all
 from trtllmd.runtimes.spec import LaunchSpec
+
+_ADAPTER = re.compile(r'^(?P<plain>[\w./:-]+)=|"name"\s*:\s*"(?P<json>[\w./:-]+)"')
 
 
 def claimed_names(slot: SlotSettings) -> list[str]:
@@ -25,6 +28,18 @@ def namesake(blueprint: Blueprint) -> str | None:
 
 def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
     """Returns the model names that the server takes, or none if only the server knows."""
+    names = _base_names(blueprint, spec)
+    return [*names, *_adapters(spec.argv)] if names else []
+
+
+def _adapters(argv: Sequence[str]) -> Iterator[str]:
+    """Yields the name of each LoRA adapter that vLLM is given, as NAME=PATH or in JSON."""
+    for module in options.last_list(argv, "--lora-modules"):
+        if found := _ADAPTER.search(module):
+            yield found["plain"] or found["json"]
+
+
+def _base_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
     runtime, facts = blueprint.settings.runtime, blueprint.survey.facts
     if named := _named_in(spec.argv, runtime, spec.env.get("LLAMA_ARG_ALIAS", "")):
         return named

@@ -23,6 +23,7 @@ from trtllmd.node.slots import Slots
 from trtllmd.plan.model_names import claimed_names, namesake, served_names
 from trtllmd.slot.health.checker import HealthChecker
 from trtllmd.slot.launch import Launch
+from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.slot.stand_in import api_prefix, list_path, remembered_list
 from trtllmd.state.live_config import LiveConfig
@@ -69,6 +70,19 @@ class Gateway:
     def begin(self, on_change: Callable[[], None], *, has_proxy: bool) -> None:
         self._on_change = on_change
         self.processes.begin(on_change, adopts=has_proxy or self.settings is not None)
+
+    def ask_again(self) -> None:
+        """Asks the servers for their models anew, as one may have loaded an adapter since."""
+
+        async def ask(launch: Launch, health: HealthChecker) -> None:
+            reply = await health.client.ask(list_path(launch.spec), _LIST_TIMEOUT)
+            if reply.ok and (slot := self._slots.get(launch.name)) and slot.health is health:
+                self._listed[launch.name] = server_name(launch), _ids(reply.text)
+                self._on_change()
+
+        for slot in self._slots if self.settings else ():
+            if slot.launch and slot.health and slot.health in self._asked and slot.phase in SERVING:
+                self._tasks.spawn(partial(ask, slot.launch, slot.health))
 
     async def follow(
         self,

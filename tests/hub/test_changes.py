@@ -191,3 +191,16 @@ def test_a_boot_goes_back_from_a_new_model_that_cannot_be_had(sim, hub, slot, fi
     hub.is_down = False
     assert sim.reload(slot(model="org/other", **revision)).error is None
     assert loaded(sim) == other
+
+
+@pytest.mark.parametrize("then", ["reload", "boot"])
+def test_no_push_to_the_hub_brings_back_a_model_that_was_rolled_back(sim, hub, slot, first, then):
+    hub.push("org/other", CHECKPOINT)
+    assert sim.reload(slot(model="org/other")).error is None
+    assert sim.rollback("a").error is None
+    hub.push("org/other", CHECKPOINT | {"README.md": "better"})
+    if then == "boot":
+        sim.reboot()
+        sim.until_ready()
+    assert sim.reload().error is None
+    assert loaded(sim) == first and "held out" in sim.shown("a")["drift"]

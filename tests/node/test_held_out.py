@@ -394,3 +394,12 @@ def test_a_boot_prefers_the_last_good_version_with_todays_files_to_one_that_fail
         sim.sleep(200)
         assert (running(sim, "web"), sim.state("web")) == (["1"], "ready")
         assert "held out" in sim.shown("web")["drift"]
+
+
+def test_status_says_that_a_boot_cannot_undo_a_failed_edit_of_an_env_file(sim):
+    run(sim, with_env_file(sim, 1, BATCH=1))
+    assert sim.reload(web("--v=2", "--exit=1", env_file="env")).error
+    assert "env_file" not in sim.shown("web")["drift"]
+    with_env_file(sim, 2, BATCH=2)
+    assert sim.reload().error
+    assert "Put its env_file back too" in sim.shown("web")["drift"]

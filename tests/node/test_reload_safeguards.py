@@ -6,8 +6,10 @@ import shutil
 
 import pytest
 
+from tests.llm.random_llama import write_model
 from tests.models import samples
-from tests.support.memory_llm import LlmGroup
+from tests.support.memory_llm import LlmGroup, llm
+from tests.support.scenes import begin, on_demand, run, running, served, web
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import Refused
@@ -304,3 +306,84 @@ def test_a_misspelt_mpirun_costs_no_server_at_a_boot(sim, engine):
     sim.sleep(60)
     assert (sim.state("a"), sim.node.config.node.mpirun) == ("ready", "true")
     assert sim.node.reloader.was_refused
+
+
+FAILING_STARTS = {
+    "start_timeout: .* took 30": {"start_timeout": "3s"},
+    "health.path: .* 404 to /typo": {"health": {"path": "/typo"}},
+}
+
+
+@pytest.mark.parametrize("cause", FAILING_STARTS)
+def test_an_edit_that_the_next_start_would_fail_is_refused_and_costs_no_boot(sim, cause):
+    run(sim, web())
+    with pytest.raises(ConfigError, match=cause):
+        sim.reload(web(**FAILING_STARTS[cause]))
+    assert untouched(sim, "web")
+    for seconds in (2000, 60):
+        sim.reboot()
+        sim.sleep(seconds)
+        assert sim.state("web") == "ready" and "held out" in sim.shown("web")["drift"]
+
+
+def test_a_start_timeout_that_is_long_enough_applies_in_place_and_stays(sim):
+    run(sim, web())
+    assert sim.reload(web(start_timeout="40s")).error is None and not sim.node.plan.goals
+    assert untouched(sim, "web")
+    sim.write(web(start_timeout="35s"))
+    sim.reboot()
+    sim.sleep(60)
+    assert (sim.node.slots["web"].current.settings.start_timeout, sim.node.plan.goals) == (35, {})
+
+
+def test_a_sleeper_sleeps_on_with_too_short_a_start_timeout_and_goes_back_at_its_wake(sim):
+    begin(sim, on_demand("a"), 1)
+    served(sim, "a")
+    sim.sleep(100)
+    assert sim.reload(on_demand("a", start_timeout="1s")).error is None
+    sim.sleep(100)
+    assert len(sim.groups("a")) == 1
+    served(sim, "a")
+    assert "held out" in sim.shown("a")["drift"]
+
+
+def test_a_boot_goes_back_from_an_inference_probe_that_has_never_passed(sim):
+    run(sim, web())
+    sim.reload(web(health={"inference": {"path": "/infer", "expect": "nonsense"}}))
+    sim.sleep(600)
+    sim.reboot()
+    sim.sleep(2000)
+    assert sim.state("web") == "ready" and "held out" in sim.shown("web")["drift"]
+
+
+@pytest.mark.parametrize("gpus", [1, [0]])
+def test_no_change_stops_a_server_on_a_cordoned_card_that_has_nowhere_to_go(sim, gpus):
+    run(sim, web("--v=1", gpus=gpus), virtual_gpus=1)
+    sim.reload(web("--v=2", gpus=gpus))
+    sim.cordon(0)
+    with pytest.raises(ConfigError, match=r"is cordoned .* would be stopped"):
+        sim.reload(web("--v=3", gpus=gpus))
+    with pytest.raises(ConfigError, match="is cordoned"):
+        sim.rollback("web")
+    assert (sim.state("web"), running(sim, "web")) == ("ready", ["2"])
+
+
+@pytest.mark.parametrize("card", [0, 1])
+@pytest.mark.parametrize(("flaws", "version"), [((), "2"), (("--exit=1",), "1")])
+def test_a_replica_that_lacks_a_gpu_keeps_no_change_from_the_others(sim, card, flaws, version):
+    run(sim, web("--v=1", replicas=2), virtual_gpus=2)
+    sim.cordon(card, drain=True)
+    error = sim.reload(web("--v=2", *flaws, replicas=2)).error
+    assert bool(error) == bool(flaws) and "fails too" not in (error or "")
+    sim.wait(sim.node.commands.uncordon(sim.node.gpus.find(str(card)), 0))
+    sim.until_ready()
+    assert running(sim, "web-1") == running(sim, "web-2") == [version]
+
+
+def test_a_boot_goes_back_from_a_misspelt_model_that_came_with_a_new_key(sim, tmp_path):
+    sim.backend.new_group = LlmGroup
+    run(sim, {"a": llm("vllm", model=write_model(tmp_path), env={"VLLM_API_KEY": "sk-old-1111"})})
+    sim.write({"a": llm("vllm", model="/none", env={"VLLM_API_KEY": "sk-new-2222"})})
+    sim.reboot()
+    sim.sleep(60)
+    assert (sim.state("a"), sim.group("a").spec.env["VLLM_API_KEY"]) == ("ready", "sk-new-2222")

@@ -55,6 +55,8 @@ class MemoryGroup:
             self._dead.set()
 
     async def answer(self, path, body, headers):
+        if path == "/typo":
+            return 404, ""
         return int(self.flags.get("infer", 200)) if path == "/infer" else 200, "{}"
 
     def _later(self, flag, then):

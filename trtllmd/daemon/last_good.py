@@ -18,7 +18,7 @@ from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import build_plan, replan
-from trtllmd.plan.diff import is_served_alike
+from trtllmd.plan.diff import is_served_alike, may_fail_start
 from trtllmd.state import versions
 from trtllmd.state.records import Goal, HeldOut, InForce, Version
 from trtllmd.state.recovered import Recovered
@@ -169,10 +169,9 @@ class LastGood:
         return any(self._is_same(one, members) for one in self._versions.get(name, ()))
 
     def _is_same(self, version: Version, members: Blueprints) -> bool:
-        first = next(iter(members.values()))
-        return versions.is_same(
-            version, versions.version_of(first, self._secrets, self._state.salt)
-        )
+        """Says whether the slots have this version, and no edit that could fail its start."""
+        now = versions.version_of(next(iter(members.values())), self._secrets, self._state.salt)
+        return versions.is_same(version, now) and not may_fail_start(version.settings, now.settings)
 
     def _way_back(self, name: str, members: Blueprints) -> Blueprints:
         """Returns the last good version with today's files, which beats a version that fails."""

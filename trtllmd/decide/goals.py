@@ -7,7 +7,7 @@ from trtllmd.decide.proposal import Proposal
 from trtllmd.decide.ties import addresses_of, gains_address
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import edited_keys, is_same_version
+from trtllmd.plan.diff import edited_keys, is_same_version, may_fail_start
 from trtllmd.slot.copy import Role
 from trtllmd.state.records import Batch, Goal
 
@@ -74,8 +74,12 @@ def untested(goal: Goal) -> Goal | None:
 
     The last good version in it gets the present front, as a later failure does not undo that.
     """
-    pairs = [(old, new) for slot, new in goal.target.items() if new and (old := goal.good[slot])]
-    if goal.on_trial or not goal.has_served or all(is_same_version(*pair) for pair in pairs):
+    pairs = _pairs(goal)
+    is_new = (
+        may_fail_start(old.settings, new.settings) or not is_same_version(old, new)
+        for old, new in pairs
+    )
+    if goal.on_trial or not goal.has_served or not any(is_new):
         return None
     now = pairs[0][1].settings
 
@@ -86,6 +90,34 @@ def untested(goal: Goal) -> Goal | None:
 
     good = {slot: old and with_present_front(old) for slot, old in goal.good.items()}
     return changed(goal, stage="untested", good=good)
+
+
+def sits_out(world: World, goal: Goal, slot: str) -> bool:
+    """Says whether the slot has no GPU to prove its version on, while another replica has one."""
+
+    def has_gpus(name: str) -> bool:
+        place = aim.assignment if (aim := goal.aim[name]) else None
+        return bool(place and not place.unplaced and not any(map(world.pool.trouble, place.gpus)))
+
+    awake = (copy for copy in map(world.active, goal.target) if copy and copy.lifecycle.is_awake)
+    return not has_gpus(slot) and any(has_gpus(copy.slot) for copy in awake)
+
+
+def is_worth_a_wake(untested: Goal) -> bool:
+    """Says whether a sleeper is to wake for its test. A mere probe or timeout can wait."""
+    return not all(
+        may_fail_start(old.settings, new.settings) and is_same_version(old, new)
+        for old, new in _pairs(untested)
+    )
+
+
+def edits_env_file(goal: Goal) -> bool:
+    """Says whether the target has other values than the last good version, in the same file."""
+    return any(
+        old.settings.env_file == new.settings.env_file
+        and old.settings.env_file_values != new.settings.env_file_values
+        for old, new in _pairs(goal)
+    )
 
 
 def without(goal: Goal, slots: Collection[str]) -> Goal:
@@ -109,6 +141,11 @@ def differing(old: Batch, new: Batch, *, versions_only: bool = False) -> list[st
         return not is_edited and is_same_version(one, other)
 
     return [slot for slot in old | new if not is_alike(old.get(slot), new.get(slot))]
+
+
+def _pairs(goal: Goal) -> list[tuple[Blueprint, Blueprint]]:
+    """Returns the last good blueprint and the target of each slot that has both."""
+    return [(old, new) for slot, new in goal.target.items() if new and (old := goal.good[slot])]
 
 
 def _only_takes_over(goal: Goal, slot: str) -> bool:

@@ -11,38 +11,53 @@ from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
 
-def hold(
-    sets: Iterable[str],
-    blueprints: Iterable[Blueprint],
-    reason: str,
-    node_id: str,
-    is_rollback: bool = False,
+def failed(sets: Iterable[str], plan: Iterable[Blueprint], reason: str, node_id: str) -> HeldOut:
+    """Returns the record that keeps out these replica sets as the plan has them."""
+    return _holding(HeldOut(digests={}, reason=reason), sets, plan, node_id)
+
+
+def rolled_back(
+    name: str, undone: Collection[Blueprint], kept: Iterable[Blueprint], reason: str, node_id: str
 ) -> HeldOut:
-    """Returns the record that keeps these blueprints of these replica sets out."""
+    """Returns the record that keeps out the set's `undone` version, in favour of the `kept` one."""
+    broad = HeldOut(digests={}, reason=reason, is_rollback=True, with_any_commit=True)
+    held = _holding(broad, [name], undone, node_id)
+    if held != _holding(broad, [name], kept, node_id):
+        return held
+    return _holding(changed(broad, with_any_commit=False), [name], undone, node_id)
+
+
+def _holding(
+    held: HeldOut, sets: Iterable[str], plan: Iterable[Blueprint], node_id: str
+) -> HeldOut:
+    """Returns a record of the same kind, for these replica sets as the plan has them."""
     members: dict[str, list[object]] = {name: [] for name in sets}
-    ignored = IN_PLACE if is_rollback else None
-    for one in sorted(blueprints, key=lambda one: one.name):
-        # A rollback is of a version alone, without its name, replicas and what needs no restart.
-        if one.set_name in members and not (is_rollback and members[one.set_name]):
-            image = one.survey.container.image.id if one.survey.container else None
-            settings = one.settings
-            files: object = one.survey.files
-            if is_rollback:
-                masked = version_of(one, (), node_id)
-                settings = changed(masked.settings, name="")
-                files = [masked.files, masked.plain_env_digest]
-            read = [one.survey.facts.resolved, image, one.survey.links, files]
-            # Without the defaults, a release that adds a key does not make it another version.
-            keys = settings.model_dump(exclude_defaults=True, exclude=ignored)
-            members[one.set_name].append([keys, read])
+    for one in sorted(plan, key=lambda one: one.name):
+        if one.set_name in members and not (held.is_rollback and members[one.set_name]):
+            members[one.set_name].append(_terms(held, one, node_id))
 
     def digest(content: object) -> str:
         text = json.dumps([node_id, content], sort_keys=True)
         # The settings hold secrets, so the digest is kept too short to confirm a guess at one.
         return hashlib.sha256(text.encode()).hexdigest()[:6]
 
-    digests = {name: digest(one) for name, one in members.items()}
-    return HeldOut(digests=digests, reason=reason, is_rollback=is_rollback)
+    return changed(held, digests={name: digest(one) for name, one in members.items()})
+
+
+def _terms(held: HeldOut, one: Blueprint, node_id: str) -> object:
+    """Returns all of a slot that must change for it to be let in."""
+    survey, settings, ignored = one.survey, one.settings, None
+    files: object = survey.files
+    # A rollback is of a version alone, without its name, replicas and what needs no restart.
+    if held.is_rollback:
+        masked = version_of(one, (), node_id)
+        settings, ignored = changed(masked.settings, name=""), IN_PLACE
+        files = [masked.files, masked.plain_env_digest]
+    model = None if held.with_any_commit and survey.facts.hub else survey.facts.resolved
+    image = survey.container.image.id if survey.container else None
+    # Without the defaults, a release that adds a key does not make it another version.
+    keys = settings.model_dump(exclude_defaults=True, exclude=ignored)
+    return [keys, [model, image, survey.links, files]]
 
 
 def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
@@ -51,13 +66,14 @@ def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
     To abort such a change is to roll the version back.
     """
     old, new = ([*filter(None, batch.values())] for batch in (goal.good, goal.target))
-    before, after = (hold([name], one, "", node_id, is_rollback=True) for one in (old, new))
+    kind = HeldOut(digests={}, reason="", is_rollback=True)
+    before, after = (_holding(kind, [name], one, node_id) for one in (old, new))
     return before != after and is_served_alike(old, new)
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
     """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
-    return hold(held.digests, blueprints.values(), held.reason, node_id, held.is_rollback) == held
+    return _holding(held, held.digests, blueprints.values(), node_id) == held
 
 
 def renamed(
@@ -71,7 +87,7 @@ def renamed(
     new_names = [name for name in sets if name in held.digests] or [*sets.keys() - known]
     old_names = [name for name in held.digests if name in known and name not in sets]
     for name in sorted(new_names) if held.is_rollback else ():
-        moved = hold([*old_names, name], on_disk.values(), held.reason, node_id, is_rollback=True)
+        moved = _holding(held, [*old_names, name], on_disk.values(), node_id)
         if moved.digests[name] in held.digests.values():
             return moved
     return held

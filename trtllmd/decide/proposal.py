@@ -202,8 +202,8 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
     node_id = world.context.node_id
     if draft.on_disk is None:
         reason = draft.drift or "it was rolled back"
-        sets, wanted = [draft.only or ""], world.wanted.values()
-        replaced = held_out.hold(sets, wanted, reason, node_id, is_rollback=True)
+        undone, kept = world.wanted.values(), draft.blueprints.values()
+        replaced = held_out.rolled_back(draft.only or "", undone, kept, reason, node_id)
         others = (one for one in world.held_out if one.digests != replaced.digests)
         return (*others, replaced)
     asked = {

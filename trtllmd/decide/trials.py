@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from trtllmd.decide.steps import Decision, Finish, GoBack, Setback, Step
 from trtllmd.decide.ties import gains_address
 from trtllmd.decide.world import CopyView, World
+from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.machine import OBSTACLE_TIMEOUT
 from trtllmd.state.records import Goal
 
@@ -73,15 +74,19 @@ class Trials:
                 steps.append(Finish((name,)))
             elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
                 steps.append(GoBack((name,), _failed_proof(failed)))
-            elif stuck := next((copy for copy in copies if self._lacks_pull(copy, goal)), None):
+            elif stuck := next((copy for copy in copies if self._lacks_model(copy, goal)), None):
                 steps.append(GoBack((name,), Setback(stuck.slot, stuck.lifecycle.reason)))
         return steps
 
-    def _lacks_pull(self, copy: CopyView, goal: Goal) -> bool:
+    def _lacks_model(self, copy: CopyView, goal: Goal) -> bool:
         """Says whether its model or image can't be had, while the last good one is at hand."""
         good = goal.good[copy.slot]
-        is_at_hand = good is not None and not good.needs_pull
-        return is_at_hand and copy.blueprint.needs_pull and self.is_blocked(copy)
+        is_missing = good and _is_at_hand(good) and not _is_at_hand(copy.blueprint)
+        return bool(is_missing) and self.is_blocked(copy)
+
+
+def _is_at_hand(version: Blueprint) -> bool:
+    return version.survey.complete and not version.needs_pull
 
 
 def _failed_proof(copy: CopyView) -> Setback:

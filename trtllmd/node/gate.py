@@ -173,6 +173,8 @@ class Gate:
             for launch in self._slots.launches()
             if launch.name == blueprint.name or assignment.clash(launch.assignment)
         ]
+        if trouble := self._gpus.trouble(assignment):
+            return trouble
         if lacks := await self._backend.preflight(blueprint, [launch.spec for launch in freed]):
             return lacks
         return await self._gpu_users.future_obstacle(assignment, freed)

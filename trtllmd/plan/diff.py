@@ -31,6 +31,7 @@ IN_PLACE = {
 }
 # The shim applies these, so they don't show in the argv or the environment.
 _AROUND_THE_LAUNCH = {"workdir", "memory_max"}
+_PROBE_TERMS: dict[str, Any] = {"path": True, "inference": {"enabled", "path", "body", "expect"}}
 _WRITTEN_AS = {"front.gateway_port": "gateway", "front.aliases": "aliases"}
 
 
@@ -66,6 +67,12 @@ def is_same_version(old: Blueprint, new: Blueprint) -> bool:
 def is_same_but_for_name(one: Blueprint, other: Blueprint) -> bool:
     renamed = changed(other.settings, name=one.name, replica_set=one.settings.replica_set)
     return is_same_version(one, changed(other, settings=renamed))
+
+
+def may_fail_start(old: SlotSettings, new: SlotSettings) -> bool:
+    """Says whether an edit that needs no restart could still make the next start fail."""
+    before, after = (one.health.model_dump(include=_PROBE_TERMS) for one in (old, new))
+    return before != after or new.start_timeout < old.start_timeout
 
 
 def is_served_alike(old: Iterable[Blueprint | None], new: Iterable[Blueprint | None]) -> bool:

@@ -45,6 +45,8 @@ class HeldOut(Record):
     # A version that failed may work with another secret, front or number of replicas. One that an
     # operator has rolled back or aborted stays out with any.
     is_rollback: bool = False
+    # More than its hub commit was rolled back, so no push to the hub lets it in.
+    with_any_commit: bool = False
 
 
 class NodeState(Stored):

@@ -17,6 +17,8 @@ from trtllmd.slot.copy import Role
 from trtllmd.state.eventlog import EventLog
 from trtllmd.state.records import Goal
 
+_ENV_FILE_STAYS = ". Put its env_file back too: a boot can only take the values that are there"
+
 
 class Goals:
     def __init__(
@@ -99,7 +101,11 @@ class Goals:
         self.hold_again(names)
         on_disk = [name for name in names if plan.goals[name].earlier_drift is None]
         reason, node_id = f"rolled back, as {cause}", world.context.node_id
-        held = held_out.hold(on_disk, world.wanted.values(), reason, node_id, is_rollback)
+        if is_rollback and on_disk:
+            kept = filter(None, plan.goals[on_disk[0]].good.values())
+            held = held_out.rolled_back(on_disk[0], world.wanted.values(), kept, reason, node_id)
+        else:
+            held = held_out.failed(on_disk, world.wanted.values(), reason, node_id)
         if holds and on_disk:
             plan.hold_out([*plan.held_out, held])
         in_file = [name for name in on_disk if any(plan.goals[name].target.values())]
@@ -107,6 +113,7 @@ class Goals:
             goal = plan.goals[name]
             if goal.earlier_drift is None:
                 why = held_out.drift_of(held, name, in_file) if holds else held.reason
+                why += _ENV_FILE_STAYS if goals.edits_env_file(goal) else ""
                 plan.add_drift(dict.fromkeys(goals.differing(goal.good, goal.target), why))
             else:
                 plan.clear_drift(goal.target)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from trtllmd.common.record import changed
 from trtllmd.decide import steps
 from trtllmd.decide.decide import decide
+from trtllmd.decide.goals import sits_out
 from trtllmd.decide.steps import Decision, Setback, Step
 from trtllmd.decide.world import World
 from trtllmd.node.changes.goals import Goals
@@ -203,7 +204,7 @@ class Reconciler:
             slot.restart("a rollout reached it")
         if restarts and goal.stage == "back" and slot.lifecycle.finished:
             slot.start(reason)  # Only the new version exited with 0, so the old one must run.
-        if is_heir or (restarts and slot.lifecycle.is_awake):
+        if is_heir or (restarts and slot.lifecycle.is_awake and not sits_out(world, goal, name)):
             self._put_on_trial(name)
         if restarts:
             self._note_replaced(

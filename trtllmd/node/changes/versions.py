@@ -12,6 +12,7 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import is_same_version
+from trtllmd.slot.health.kinds import PROBE_KINDS
 from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.state.paths import Paths
@@ -104,6 +105,9 @@ class Versions:
         """
         proof, name = slot.active.proof, slot.blueprint.set_name
         is_proven = proof.has_passed or (proof.rejects_probe and not self.of(name))
+        # A probe that has yet to pass must not take the place of one that did.
+        if slot.launch and any(map(slot.launch.is_probe_unproven, PROBE_KINDS)):
+            is_proven = False
         now = _Proven(slot.current, bool(slot.launch and slot.launch.has_inferred))
         seen = self._proven.get(slot)
         if is_proven and slot.phase in SERVING and seen != now._replace(is_noted=True):

@@ -387,3 +387,19 @@ def test_a_boot_goes_back_from_a_misspelt_model_that_came_with_a_new_key(sim, tm
     sim.reboot()
     sim.sleep(60)
     assert (sim.state("a"), sim.group("a").spec.env["VLLM_API_KEY"]) == ("ready", "sk-new-2222")
+
+
+@pytest.mark.parametrize(
+    "edit", [{"start_timeout": "10m"}, {"health": {"inference": {"path": "/typo", "body": {}}}}]
+)
+def test_a_server_that_rejects_its_probe_keeps_an_edit_that_needs_no_restart(sim, edit):
+    bad = {"health": {"inference": {"path": "/typo"}}}
+    run(sim, web(**bad))
+    assert sim.reload(web(**bad | edit)).error is None
+    assert untouched(sim, "web") and (sim.shown("web")["drift"], sim.node.plan.goals) == (None, {})
+
+
+def test_a_reload_warns_once_of_the_cordon_that_a_changed_slot_waits_for(sim):
+    run(sim, web("--v=1"), virtual_gpus=1)
+    sim.cordon(0, drain=True)
+    assert len(sim.dry_run(web("--v=2")).proposal.notes) == 1

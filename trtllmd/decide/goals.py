@@ -103,11 +103,11 @@ def sits_out(world: World, goal: Goal, slot: str) -> bool:
     return not has_gpus(slot) and any(has_gpus(copy.slot) for copy in awake)
 
 
-def is_worth_a_wake(untested: Goal) -> bool:
-    """Says whether a sleeper is to wake for its test. A mere probe or timeout can wait."""
-    return not all(
+def only_edits_checks(goal: Goal) -> bool:
+    """Says whether the goal keeps the version, and changes only a probe or `start_timeout`."""
+    return all(
         may_fail_start(old.settings, new.settings) and is_same_version(old, new)
-        for old, new in _pairs(untested)
+        for old, new in _pairs(goal)
     )
 
 

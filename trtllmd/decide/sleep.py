@@ -13,7 +13,7 @@ from trtllmd.allocation.claims import Claim, Kind, memory_of
 from trtllmd.allocation.topology import best_set
 from trtllmd.allocation.turns import Card, Cause, Contender, Turns, Wait, take_turns
 from trtllmd.common.record import changed
-from trtllmd.decide.goals import is_worth_a_wake
+from trtllmd.decide.goals import only_edits_checks
 from trtllmd.decide.steps import Decision, Restart, Retire, Sleep, Step, Wake
 from trtllmd.decide.world import CopyView, World
 from trtllmd.plan.build import replan
@@ -39,9 +39,12 @@ class Schedule:
             if slot in self._slots
             and not (self._slots[slot].fits_aim and self._slots[slot].proof.has_passed)
         }
-        untested = (goal for goal in world.goals.values() if not goal.is_under_way)
+        # These wake for a test. A new probe or timeout is not worth a load, and awaits a request.
         self._untested = {
-            slot for goal in filter(is_worth_a_wake, untested) for slot in goal.target
+            slot
+            for goal in world.goals.values()
+            if not (goal.is_under_way or only_edits_checks(goal))
+            for slot in goal.target
         }
         self._others = dict(self._other_copies()) if self._slots else {}
         self._turns = self._take_turns() if self._slots else Turns()

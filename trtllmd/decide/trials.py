@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from trtllmd.decide.goals import only_edits_checks
 from trtllmd.decide.steps import Decision, Finish, GoBack, Setback, Step
 from trtllmd.decide.ties import gains_address
 from trtllmd.decide.world import CopyView, World
@@ -70,7 +71,9 @@ class Trials:
             copies = (
                 [] if goal.is_under_way else [*filter(None, map(self._world.active, goal.target))]
             )
-            if any(copy.proof.has_passed for copy in copies):
+            # A version that has served may reject a probe, which is then only warned of.
+            is_up = any(copy.proof.rejects_probe for copy in copies) and only_edits_checks(goal)
+            if is_up or any(copy.proof.has_passed for copy in copies):
                 steps.append(Finish((name,)))
             elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
                 steps.append(GoBack((name,), _failed_proof(failed)))

@@ -93,7 +93,7 @@ class Safeguards:
                     message = f"{obstacle}, so {loser.name} would be stopped for a launch that "
                     message += "can't start. Mend that first, or stop the slot."
                     problems.append(Problem(message, slot=name))
-                else:
+                elif obstacle != new.assignment.unplaced:  # The plan has warned of that one.
                     outlook = "will wait until that clears" if awaited else "can't load it"
                     message = f"{obstacle}. The slot {outlook}."
                     problems.append(Problem(message, slot=name, severity=Severity.WARNING))

@@ -18,6 +18,7 @@ SLEEPY = {"min_awake": 1, "idle": 20}
 CHOICES = {
     "name": ["a", "b", "c"],
     "replicas": [None, 2],
+    "start_timeout": [20, 15, 2],  # The last is shorter than a load.
     "kind": [
         {},
         {"gpus": 2},
@@ -53,7 +54,7 @@ class Operator:
                 f"--gib={model['kind'].get('gpu_memory')}",
                 *flags,
             ]
-            usual = {"health": PROBED, "start_timeout": 20, "replicas": model["replicas"]}
+            usual = {"health": PROBED} | {key: model[key] for key in ("start_timeout", "replicas")}
             return slot(*flags, front=port, **usual, **model["kind"], **flawed)
 
         return {self.name(port): one(port) for port in PORTS}
@@ -136,6 +137,7 @@ class Operator:
         self.versions = dict.fromkeys(PORTS, "last")
         for model in self.models.values():
             model["kind"] = {}  # It may have asked for GPUs that it can't have.
+            model["start_timeout"] = 20
         assert self.sim.reload(self.slots()).error is None
         assert [self.answers(port) for port in PORTS] == [{"last"}] * len(PORTS)
         assert {one.blueprint.set_name for one in self.sim.node.slots} == self.slots().keys()

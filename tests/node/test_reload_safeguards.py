@@ -403,3 +403,17 @@ def test_a_reload_warns_once_of_the_cordon_that_a_changed_slot_waits_for(sim):
     run(sim, web("--v=1"), virtual_gpus=1)
     sim.cordon(0, drain=True)
     assert len(sim.dry_run(web("--v=2")).proposal.notes) == 1
+
+
+def test_a_pin_of_its_own_card_hides_no_edit_that_the_next_start_would_fail(sim):
+    run(sim, web(gpus=1))
+    with pytest.raises(ConfigError, match="start_timeout"):
+        sim.reload(web(gpus=sim.gpus("web"), start_timeout="3s"))
+
+
+def test_a_sleeper_that_is_renamed_with_too_short_a_start_timeout_goes_back(sim):
+    begin(sim, on_demand("a"), 1)
+    served(sim, "a")
+    sim.sleep(100)
+    assert sim.reload(on_demand("b", front=9000, start_timeout="1s")).error
+    assert list(sim.states()) == ["a"]

@@ -147,8 +147,10 @@ async def _failing_edit(slot: Slot, new: Blueprint) -> Problem | None:
     launch, health, old = slot.launch, slot.health, slot.current
     if not (launch and health and slot.phase is Phase.READY):
         return None
-    if not (may_fail_start(old.settings, new.settings) and is_same_version(old, new)):
+    if not may_fail_start(old.settings, new.settings):
         return None
+    if compare(old, new).kind == "restarted" and not is_same_version(old, new):
+        return None  # A new version is put on trial.
     load = (launch.record.ready or 0) - launch.record.started
     if new.settings.start_timeout < load <= old.settings.start_timeout:
         message = f"its server took {format_duration(load)} to load, so its next start would fail."

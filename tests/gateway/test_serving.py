@@ -164,6 +164,21 @@ def test_a_reload_offers_an_adapter_that_a_server_has_loaded_since_it_started(no
     until(lambda: gateway.models() == ["a", "own", "sql"], "the adapter")
 
 
+def test_a_header_that_the_server_turns_away_never_fails_a_client(node, gateway):
+    def slot(key):
+        good = upstream.slot(key="sk-server-1000")
+        good["command"].append("--guards-list")
+        return {"a": good | {"health": good["health"] | {"headers": key}}}
+
+    gateway.start(slot({"Authorization": "Bearer sk-server-1000"}))
+    gateway.chat("a")
+    refusal = node.reload(slot({"Authorization": "Bearer ${UPSTREAM_KEY}"}))
+    assert refusal.returncode == 2 and "a answers 401 to /v1/models" in refusal.stderr
+    gateway.chat("a")
+    assert node.reload(slot({"Authorization": "Bearer {env.UPSTREAM_KEY}"})).returncode == 0
+    gateway.chat("a")
+
+
 def test_a_key_in_a_clients_base_url_is_not_logged(node, gateway):
     gateway.set_keys(alice="sk-alice-0123")
     gateway.start({"a": upstream.slot()})

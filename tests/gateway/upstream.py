@@ -32,6 +32,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/v1/models" and flags.hang_ups:
             flags.hang_ups -= 1
             raise ConnectionResetError
+        is_stranger = self.headers["authorization"] != f"Bearer {os.getenv('UPSTREAM_KEY')}"
+        if self.path == "/v1/models" and flags.guards_list and is_stranger:
+            return self.answer(401, {"error": "Unauthorized"})
         adapters.extend(self.path.split("/load/")[1:])
         self.answer(200, {"data": [{"id": name} for name in (flags.name, *adapters)]})
 
@@ -101,5 +104,6 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int)
     parser.add_argument("--name", "--served-model-name")
     parser.add_argument("--hang-ups", type=int, default=0, help="when asked for its models")
+    parser.add_argument("--guards-list", action="store_true")
     flags = parser.parse_args()
     Server(("127.0.0.1", flags.port), Handler).serve_forever()

@@ -126,3 +126,10 @@ def test_an_adapter_is_offered_before_its_sleeper_has_ever_woken(sim, module):
     sim.start({"chat": server("--lora-modules", module, "two=/adapters/2", on_demand=True)})
     sim.sleep(5)
     assert [fate(sim, name) for name in ("sql", "two", OWN)] == ["waits"] * 3
+
+
+def test_a_reload_says_that_a_second_adapter_of_one_name_ends_that_name(sim):
+    adapter = "--lora-modules", "sql=/adapters/sql"
+    start(sim, {"a": server(*adapter), "b": server(*NAMED)})
+    *_, note = sim.dry_run({"a": server(*adapter), "b": server(*NAMED, *adapter)}).proposal.notes
+    assert note.startswith("a and b both serve sql, so its own name stops working")

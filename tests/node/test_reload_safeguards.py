@@ -417,3 +417,73 @@ def test_a_sleeper_that_is_renamed_with_too_short_a_start_timeout_goes_back(sim)
     sim.sleep(100)
     assert sim.reload(on_demand("b", front=9000, start_timeout="1s")).error
     assert list(sim.states()) == ["a"]
+
+
+@pytest.mark.parametrize("edit", FAILING_STARTS.values(), ids=["timeout", "path"])
+def test_a_stopped_slot_goes_back_from_an_edit_that_fails_its_start(sim, edit):
+    run(sim, web())
+    sim.act("stop", "web")
+    assert sim.reload(web(**edit)).error is None
+    sim.act("start", "web", wait=False)
+    sim.sleep(2000)
+    assert sim.state("web") == "ready" and "held out" in sim.shown("web")["drift"]
+
+
+def test_a_stopped_slot_that_last_failed_keeps_an_edit_of_its_probe(sim):
+    run(sim, web())
+    sim.group("web").exit(1)
+    sim.sleep(0.01)
+    sim.act("stop", "web")
+    assert sim.reload(web(health={"path": "/other"})).error is None
+    assert sim.act("start", "web")[0].ok
+    sim.sleep(5)
+    assert (sim.shown("web")["drift"], sim.node.plan.goals) == (None, {})
+
+
+@pytest.mark.parametrize(("path", "is_kept"), [("/typo", False), ("/other", True)])
+def test_a_sleeper_keeps_a_way_back_until_its_new_route_answers(sim, driver, path, is_kept):
+    begin(sim, on_demand("a", sleep="checkpoint"), 1)
+    sim.patience = 3000
+    served(sim, "a")
+    sim.sleep(100)
+    with pytest.raises(ConfigError, match="start_timeout"):
+        sim.reload(on_demand("a", sleep="checkpoint", start_timeout="1s"))
+    edited = on_demand("a", sleep="checkpoint", health={"path": path}, start_timeout="20s")
+    assert sim.reload(edited).error is None
+    served(sim, "a")
+    sim.sleep(15)
+    assert bool(sim.node.plan.goals) != is_kept
+    sim.group("a").exit(1)
+    sim.sleep(1)
+    served(sim, "a")
+    assert (sim.shown("a")["drift"] is None) == is_kept
+
+
+def test_a_boot_goes_back_from_headers_that_the_server_turns_away(sim):
+    sim.backend.new_group = LlmGroup
+    run(sim, {"a": llm("vllm", "--api-key=sk-right-1111")})
+    wrong = {"headers": {"Authorization": "Bearer ${KEY}"}}
+    sim.write({"a": llm("vllm", "--api-key=sk-right-1111", health=wrong)})
+    sim.reboot()
+    sim.sleep(100)
+    assert sim.node.slots["a"].current.settings.health.headers == {}
+    assert (sim.state("a"), sim.shown("a")["warnings"]) == ("ready", [])
+
+
+@pytest.mark.parametrize(("flaws", "version"), [((), "2"), (("--exit=1",), "1")])
+def test_a_slot_that_waits_for_its_gpu_takes_an_edit_untested(sim, flaws, version):
+    run(sim, web("--v=1"), virtual_gpus=1)
+    sim.cordon(0, drain=True)
+    assert sim.reload(web("--v=2", *flaws)).error is None
+    sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+    sim.sleep(200)
+    assert running(sim, "web") == [version]
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_restart_leaves_a_cordoned_card_only_for_another(sim, gpus):
+    run(sim, web(), virtual_gpus=gpus)
+    sim.cordon(0)
+    with pytest.raises(Refused, match="is cordoned") if gpus == 1 else contextlib.nullcontext():
+        sim.act("restart", "web")
+    assert (sim.state("web"), sim.gpus("web")) == ("ready", [gpus - 1])

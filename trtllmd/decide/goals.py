@@ -9,6 +9,7 @@ from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import edited_keys, is_same_version, may_fail_start
 from trtllmd.slot.copy import Role
+from trtllmd.slot.machine import Phase
 from trtllmd.state.records import Batch, Goal
 
 
@@ -93,14 +94,18 @@ def untested(goal: Goal) -> Goal | None:
 
 
 def sits_out(world: World, goal: Goal, slot: str) -> bool:
-    """Says whether the slot has no GPU to prove its version on, while another replica has one."""
+    """Says whether the slot takes its aim with no trial, as it has no GPU to prove it on.
+
+    It does if it was waiting already, or if another replica can prove the version.
+    """
 
     def has_gpus(name: str) -> bool:
         place = aim.assignment if (aim := goal.aim[name]) else None
         return bool(place and not place.unplaced and not any(map(world.pool.trouble, place.gpus)))
 
     awake = (copy for copy in map(world.active, goal.target) if copy and copy.lifecycle.is_awake)
-    return not has_gpus(slot) and any(has_gpus(copy.slot) for copy in awake)
+    was_waiting = (own := world.active(slot)) is not None and own.phase is Phase.WAITING
+    return not has_gpus(slot) and (was_waiting or any(has_gpus(copy.slot) for copy in awake))
 
 
 def only_edits_checks(goal: Goal) -> bool:

@@ -7,7 +7,7 @@ from trtllmd.common.net import host_and_port
 from trtllmd.config.settings import GatewaySettings
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import is_same_version
-from trtllmd.plan.model_names import claimed_names, namesake
+from trtllmd.plan.model_names import claimed_names, default_names
 
 
 def by_settings(old: GatewaySettings, new: GatewaySettings | None) -> Iterator[str]:
@@ -60,7 +60,7 @@ def without_way_back(
 def _sets_by_namesake(plan: Mapping[str, Blueprint]) -> dict[str, set[str]]:
     sets: dict[str, set[str]] = {}
     for one in plan.values():
-        if model := namesake(one):
+        for model in default_names(one):
             sets.setdefault(model, set()).add(one.set_name)
     return sets
 

@@ -71,9 +71,7 @@ class Trials:
             copies = (
                 [] if goal.is_under_way else [*filter(None, map(self._world.active, goal.target))]
             )
-            # A version that has served may reject a probe, which is then only warned of.
-            is_up = any(copy.proof.rejects_probe for copy in copies) and only_edits_checks(goal)
-            if is_up or any(copy.proof.has_passed for copy in copies):
+            if any(_has_passed_test(copy, goal) for copy in copies):
                 steps.append(Finish((name,)))
             elif failed := next((copy for copy in copies if copy.proof.has_failed), None):
                 steps.append(GoBack((name,), _failed_proof(failed)))
@@ -86,6 +84,15 @@ class Trials:
         good = goal.good[copy.slot]
         is_missing = good and _is_at_hand(good) and not _is_at_hand(copy.blueprint)
         return bool(is_missing) and self.is_blocked(copy)
+
+
+def _has_passed_test(copy: CopyView, goal: Goal) -> bool:
+    if not copy.proof.rejects_probe:
+        return copy.proof.has_passed and not copy.has_unproven_route
+    # A probe that the last good version rejected too is no reason to go back to that.
+    good = goal.good[copy.slot]
+    has_same_probes = good is not None and good.settings.health == copy.blueprint.settings.health
+    return has_same_probes and only_edits_checks(goal)
 
 
 def _is_at_hand(version: Blueprint) -> bool:

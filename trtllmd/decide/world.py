@@ -30,6 +30,7 @@ class CopyView:
     fits_aim: bool  # It could take what its goal aims at without a restart.
     requests: int | None  # This counts its requests from a front. It is None while more may come.
     is_pulling: bool = False  # Its image or model is on its way.
+    has_unproven_route: bool = False  # Its health route was edited, and has not answered since.
     keeps_card: bool = False  # It is loading on a shared card, and gives way to no one.
     stands_aside: bool = False  # It is the active one, and sleeps for another copy of its slot.
     borrows_gpus: bool = False  # It is a further copy that needs the active one to be asleep.

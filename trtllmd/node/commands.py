@@ -49,7 +49,7 @@ class Commands:
         self, verb: Verb, slots: Sequence[Slot], uid: int | None, *, wait: bool
     ) -> list[Result]:
         if verb == "restart":
-            await first(self._refuse_if_model_is_gone(slots), timeout=_SURVEY_TIMEOUT)
+            await first(self._refuse_hopeless_restart(slots), timeout=_SURVEY_TIMEOUT)
         if verb != "stop":
             self._refuse_if_leaving(slots)
         staying = [slot.name for slot in slots if not slot.leaving]
@@ -138,11 +138,10 @@ class Commands:
         message = f"{label(gpu)} " + ("is no longer cordoned" if was else "was not cordoned")
         return f"{message}. When last seen: {trouble}." if trouble else f"{message}."
 
-    async def _refuse_if_model_is_gone(self, slots: Sequence[Slot]) -> None:
-        """Keeps a restart from ending a healthy server whose files could not be loaded again."""
+    async def _refuse_hopeless_restart(self, slots: Sequence[Slot]) -> None:
+        """Keeps a restart from ending a healthy server that could not be started again."""
         for slot in (one for one in slots if one.phase is Phase.READY):
-            _, lack = await self._gate.survey(slot.blueprint)
-            if lack:
+            if lack := await self._gate.restart_obstacle(slot.blueprint):
                 raise Refused(
                     f"{slot.name} could not start again, so nothing was restarted: {lack}. "
                     "Mend that first, or stop the slot."

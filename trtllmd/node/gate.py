@@ -173,11 +173,21 @@ class Gate:
             for launch in self._slots.launches()
             if launch.name == blueprint.name or assignment.clash(launch.assignment)
         ]
-        if trouble := self._gpus.trouble(assignment):
+        # A sleeper takes no card from another slot until it wakes, and then only a sound one.
+        is_due = not assignment.on_demand or any(one.name == blueprint.name for one in freed)
+        if is_due and (trouble := self._gpus.trouble(assignment)):
             return trouble
         if lacks := await self._backend.preflight(blueprint, [launch.spec for launch in freed]):
             return lacks
         return await self._gpu_users.future_obstacle(assignment, freed)
+
+    async def restart_obstacle(self, blueprint: Blueprint) -> str | None:
+        """Returns why a running slot could not launch again, for lack of its files or a GPU."""
+        if self._gpus.trouble(blueprint.assignment):
+            placed = self._place_again(blueprint)
+            if lack := placed if isinstance(placed, str) else placed.assignment.unplaced:
+                return lack
+        return (await self.survey(blueprint))[1]
 
     async def port_obstacle(self, address: str, port: int) -> str | None:
         """Says why nothing can listen there, or returns None. Port 0 asks only about the host."""

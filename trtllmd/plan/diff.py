@@ -31,7 +31,11 @@ IN_PLACE = {
 }
 # The shim applies these, so they don't show in the argv or the environment.
 _AROUND_THE_LAUNCH = {"workdir", "memory_max"}
-_PROBE_TERMS: dict[str, Any] = {"path": True, "inference": {"enabled", "path", "body", "expect"}}
+_PROBE_TERMS: dict[str, Any] = {
+    "path": True,
+    "headers": True,
+    "inference": {"enabled", "path", "body", "expect"},
+}
 _WRITTEN_AS = {"front.gateway_port": "gateway", "front.aliases": "aliases"}
 
 

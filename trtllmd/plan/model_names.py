@@ -26,6 +26,13 @@ def namesake(blueprint: Blueprint) -> str | None:
     return blueprint.survey.facts.source if slot.gateway_names and not _given_names(slot) else None
 
 
+def default_names(blueprint: Blueprint) -> list[str]:
+    """Returns the names that an offered server has unasked: its namesake and its adapters'."""
+    slot = blueprint.settings
+    adapters = _adapters((*slot.command, *slot.args)) if slot.gateway_names else ()
+    return [*filter(None, [namesake(blueprint)]), *adapters]
+
+
 def served_names(blueprint: Blueprint, spec: LaunchSpec) -> list[str]:
     """Returns the model names that the server takes, or none if only the server knows."""
     names = _base_names(blueprint, spec)

@@ -15,7 +15,7 @@ from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import RetryRule
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import compare
+from trtllmd.plan.diff import compare, may_fail_start
 from trtllmd.slot import machine, proof
 from trtllmd.slot.drain import Withdraw, drain
 from trtllmd.slot.health.checker import HealthChecker
@@ -225,7 +225,10 @@ class Copy:
             self.feed(machine.RestartAsked(reason))
         self._admission.observe(self)
         self._phase_timer.follow(self.lifecycle, self.blueprint.settings)
-        self._judge(proof.PENDING if kind == "restarted" else self.proof)
+        # What an earlier launch has shown says nothing of a probe or timeout that it never met.
+        is_down = self.phase not in machine.ALIVE
+        is_stale = is_down and may_fail_start(old.settings, blueprint.settings)
+        self._judge(proof.PENDING if kind == "restarted" or is_stale else self.proof)
 
     def move(self, blueprint: Blueprint) -> None:
         """Gives a copy that waits to launch other GPUs, or a model whose files have changed."""

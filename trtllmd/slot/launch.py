@@ -146,6 +146,13 @@ class Launch:
         health = self.record.blueprint.settings.health
         return proven is not None and proven != probe_terms(kind, health)
 
+    @property
+    def unproven_probes(self) -> list[ProbeKind]:
+        """Returns the kinds of probe that it has, and that have not passed since an edit."""
+        probes = self.spec.probes
+        given = {"liveness": probes.ready_path, "inference": probes.inference}
+        return [kind for kind in PROBE_KINDS if given[kind] and self.is_probe_unproven(kind)]
+
     def note_probe_passed(self, kind: ProbeKind) -> None:
         if kind in (proven := self.record.proven_probes):
             self.note_proven_probes({key: one for key, one in proven.items() if key != kind})

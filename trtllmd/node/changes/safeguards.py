@@ -6,20 +6,19 @@ from collections.abc import Callable, Mapping
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.tasks import in_thread
 from trtllmd.common.text import printable, shorten
-from trtllmd.common.units import format_duration
 from trtllmd.config.load import Config
 from trtllmd.config.settings import GatewaySettings
+from trtllmd.node.changes.failing_edits import failing_edit
 from trtllmd.node.fronts.fronts import Fronts
 from trtllmd.node.gate import Gate
 from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import compare, is_same_version, may_fail_start
+from trtllmd.plan.diff import compare, is_same_version
 from trtllmd.plan.files import forbidden_part
 from trtllmd.plan.fronts import front_ports
-from trtllmd.slot.health.verdict import Verdict, judge_liveness
 from trtllmd.slot.launch import Launch
-from trtllmd.slot.machine import RUNNING, Phase
+from trtllmd.slot.machine import RUNNING
 from trtllmd.slot.slot import Slot
 from trtllmd.state.records import Batch
 
@@ -28,7 +27,6 @@ _GAP = (
     "Bring it back; or, if that is meant, write [slots] in the file or take it out of node.include."
 )
 _EMPTIED = "is now empty, as after a failed copy. If that is meant, write a comment in it."
-_PROBE_TIMEOUT = 2.0
 
 
 class Safeguards:
@@ -98,7 +96,7 @@ class Safeguards:
                     message = f"{obstacle}. The slot {outlook}."
                     problems.append(Problem(message, slot=name, severity=Severity.WARNING))
         for name, new in changes.items():
-            if (slot := self._slots.get(name)) and (problem := await _failing_edit(slot, new)):
+            if (slot := self._slots.get(name)) and (problem := await failing_edit(slot, new)):
                 problems.append(problem)
         return problems + await self._front_obstacles(changes)
 
@@ -140,29 +138,6 @@ class Safeguards:
         is_ours = port in ours | self._fronts.ports or (gateway and gateway.port == port)
         cause = await self._gate.port_obstacle(address, 0 if is_ours else port)
         return cause and f"{cause}. Choose another."
-
-
-async def _failing_edit(slot: Slot, new: Blueprint) -> Problem | None:
-    """Finds an edit that restarts nothing now, but that the server's next start would not pass."""
-    launch, health, old = slot.launch, slot.health, slot.current
-    if not (launch and health and slot.phase is Phase.READY):
-        return None
-    if not may_fail_start(old.settings, new.settings):
-        return None
-    if compare(old, new).kind == "restarted" and not is_same_version(old, new):
-        return None  # A new version is put on trial.
-    load = (launch.record.ready or 0) - launch.record.started
-    if new.settings.start_timeout < load <= old.settings.start_timeout:
-        message = f"its server took {format_duration(load)} to load, so its next start would fail."
-        return Problem(f"{message} Allow more.", key="start_timeout", slot=slot.name)
-    path = new.in_place_of(old).spec().probes.ready_path
-    has_same_headers = new.settings.health.headers == old.settings.health.headers
-    if path and path != launch.spec.probes.ready_path and has_same_headers:
-        reply = await health.client.ask(path, _PROBE_TIMEOUT)
-        if judge_liveness(reply, trusted=True) is Verdict.REJECTED:
-            message = f"its server answers {reply.status} to {printable(path)}, so its next start "
-            return Problem(f"{message}would fail. Correct it.", key="health.path", slot=slot.name)
-    return None
 
 
 async def _forbidden_model(new: Blueprint) -> str | None:

@@ -12,7 +12,6 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import is_same_version
-from trtllmd.slot.health.kinds import PROBE_KINDS
 from trtllmd.slot.machine import SERVING
 from trtllmd.slot.slot import Slot
 from trtllmd.state.paths import Paths
@@ -106,7 +105,7 @@ class Versions:
         proof, name = slot.active.proof, slot.blueprint.set_name
         is_proven = proof.has_passed or (proof.rejects_probe and not self.of(name))
         # A probe that has yet to pass must not take the place of one that did.
-        if slot.launch and any(map(slot.launch.is_probe_unproven, PROBE_KINDS)):
+        if slot.launch and slot.launch.unproven_probes:
             is_proven = False
         now = _Proven(slot.current, bool(slot.launch and slot.launch.has_inferred))
         seen = self._proven.get(slot)

@@ -66,7 +66,7 @@ class HealthChecker:
     ) -> None:
         self._on_first_inference, self._complaints = on_first_inference, Complaints(feed)
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
-        self.client = ServerClient(prober, launch)
+        self.client, self._announce = ServerClient(prober, launch), announce
         self.metrics = ServerMetrics(self.client, launch)
         self._gentle = GentleClient(self.client, self.metrics, launch)
         self.processes = ProcessWatch(
@@ -319,9 +319,12 @@ class HealthChecker:
         await asyncio.Future()
 
     def _count(self, probe: Probe, attempt: Attempt) -> None:
+        was_unproven, failure = self._launch.is_probe_unproven(probe.kind), probe.count(attempt)
         # Probes fail for a rank or stub that is gone. Its watch ends the launch, with that cause.
-        if (failure := probe.count(attempt)) and not self.processes.loss:
+        if failure and not self.processes.loss:
             self._fail(failure)
+        elif was_unproven and not self._launch.is_probe_unproven(probe.kind):
+            self._announce()
 
     async def _log_end(self) -> Position:
         log, number = self._launch.log, self._launch.record.number

@@ -22,6 +22,7 @@ class ServerClient:
         self._prober, self._launch = prober, launch
         self._headers: dict[str, str] = {}
         self._made_from: Mapping[str, str] | None = None
+        self._key: str | None = None
         # It masks a key that was read from a file, which nothing else knows.
         self.redact = Redactor(())
 
@@ -42,6 +43,14 @@ class ServerClient:
         target = Target(probes.host, port or probes.port, headers, probes.reset_connections)
         return await self._prober.ask(target, path, timeout, body, expect, series)
 
+    async def try_with(self, given: Mapping[str, str], path: str, timeout: float) -> Reply:
+        """Asks as it would if `health.headers` were the `given` ones."""
+        await self.headers()  # This finds the server's key.
+        spec = self._launch.spec
+        headers = headers_for(given, spec.environment(os.environ), self._key)
+        target = Target(spec.probes.host, spec.probes.port, headers, spec.probes.reset_connections)
+        return await self._prober.ask(target, path, timeout, None, "", ())
+
     async def headers(self) -> Mapping[str, str]:
         """Returns the operator's headers, with the server's key."""
         given = self._launch.record.blueprint.settings.health.headers
@@ -60,7 +69,7 @@ class ServerClient:
         in_file, named = launch.record.file_key, launch.spec.keys_in_variables(os.environ)
         value = sources.value or (named[0] if named and not in_file else None)
         key = (value.partition(",")[0] if value and sources.are_lists else value) or in_file
-        self.redact = Redactor([key or ""])
+        self._key, self.redact = key, Redactor([key or ""])
         self._headers = headers_for(given, launch.spec.environment(os.environ), key)
         self._made_from = given if is_complete else None
 

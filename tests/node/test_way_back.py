@@ -426,14 +426,29 @@ def test_a_crash_after_a_new_version_is_not_tied_to_a_failure_before_it(sim, fro
     assert (outage.first.exit_code, outage.failures) == (4, 1)
 
 
-def test_status_says_that_a_way_back_which_failed_has_left_two_versions(sim):
+def near_the_end_of_a_rollout(sim):
     run(sim, web("--v=1", replicas=2), virtual_gpus=2)
     reload = sim.begin_reload(web("--v=2", replicas=2))
     sim.until(lambda: running(sim, "web-2") == ["2"])
     sim.sleep(29)
+    return reload
+
+
+def test_a_replica_that_has_lost_its_gpu_does_not_end_the_way_back_of_the_others(sim):
+    reload = near_the_end_of_a_rollout(sim)
     sim.begin_cordon(0, drain=True)
     assert sim.wait(reload).error
     sim.wait(sim.node.commands.uncordon(sim.node.gpus.find("0"), 0))
+    sim.until_ready()
+    assert running(sim, "web-1") + running(sim, "web-2") == ["1", "1"]
+
+
+def test_status_says_that_a_way_back_which_failed_has_left_two_versions(sim):
+    reload = near_the_end_of_a_rollout(sim)
+    sim.backend.obstacles["web-1"] = "port 8000 is held"
+    sim.act("restart", "web-1", wait=False)
+    assert sim.wait(reload).error
+    sim.backend.obstacles.clear()
     sim.until_ready()
     assert running(sim, "web-1") + running(sim, "web-2") == ["1", "2"]
     [warning] = sim.node.status.warnings()

@@ -173,10 +173,6 @@ class Gate:
             for launch in self._slots.launches()
             if launch.name == blueprint.name or assignment.clash(launch.assignment)
         ]
-        # A sleeper takes no card from another slot until it wakes, and then only a sound one.
-        is_due = not assignment.on_demand or any(one.name == blueprint.name for one in freed)
-        if is_due and (trouble := self._gpus.trouble(assignment)):
-            return trouble
         if lacks := await self._backend.preflight(blueprint, [launch.spec for launch in freed]):
             return lacks
         return await self._gpu_users.future_obstacle(assignment, freed)

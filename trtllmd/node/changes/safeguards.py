@@ -80,7 +80,10 @@ class Safeguards:
             starts = slot.wanted if slot and old else new.settings.autostart
             if not starts or compare(old, new).kind not in ("added", "restarted"):
                 continue
-            awaited = await self._gate.future_obstacle(new)
+            # A sleeper takes no card from another slot until it wakes, and then only a sound one.
+            needs_gpus = not new.settings.on_demand or (slot and _is_running(slot))
+            unplaced = new.assignment.unplaced if needs_gpus else ""
+            awaited = unplaced or await self._gate.future_obstacle(new)
             if obstacle := awaited or await _forbidden_model(new):
                 losers = (
                     one
@@ -91,7 +94,7 @@ class Safeguards:
                     message = f"{obstacle}, so {loser.name} would be stopped for a launch that "
                     message += "can't start. Mend that first, or stop the slot."
                     problems.append(Problem(message, slot=name))
-                elif obstacle != new.assignment.unplaced:  # The plan has warned of that one.
+                elif not unplaced:  # The plan has warned of that one.
                     outlook = "will wait until that clears" if awaited else "can't load it"
                     message = f"{obstacle}. The slot {outlook}."
                     problems.append(Problem(message, slot=name, severity=Severity.WARNING))

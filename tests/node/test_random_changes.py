@@ -1,5 +1,6 @@
 """Chaos on a virtual clock: random changes and deaths, most of them in the middle of another."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -94,7 +95,8 @@ class Mischief:
     def command(self, name):
         verb = self.random.choice(["stop", "start", "restart", "restart"])
         if name != "web":  # a replica that is added later starts
-            self.sim.act(verb, name, wait=False)
+            with contextlib.suppress(Refused):  # Its card may be cordoned, with no other free.
+                self.sim.act(verb, name, wait=False)
             self.sim.wait(self.sim.node.flush())  # as the API does before it answers
             self.stopped = self.stopped | {name} if verb == "stop" else self.stopped - {name}
 

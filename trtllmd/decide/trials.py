@@ -87,12 +87,13 @@ class Trials:
 
 
 def _has_passed_test(copy: CopyView, goal: Goal) -> bool:
-    if not copy.proof.rejects_probe:
-        return copy.proof.has_passed and not copy.has_unproven_route
-    # A probe that the last good version rejected too is no reason to go back to that.
-    good = goal.good[copy.slot]
-    has_same_probes = good is not None and good.settings.health == copy.blueprint.settings.health
-    return has_same_probes and only_edits_checks(goal)
+    if (good := goal.good[copy.slot]) is None:
+        return copy.proof.has_passed
+    before, now = good.settings.health, copy.blueprint.settings.health
+    if copy.proof.rejects_probe:
+        # A probe that the last good version rejected too is no reason to go back to that.
+        return before == now and only_edits_checks(goal)
+    return copy.proof.has_passed and not (copy.has_unproven_route and before.path != now.path)
 
 
 def _is_at_hand(version: Blueprint) -> bool:

@@ -22,14 +22,16 @@ def obstacles(config: Config) -> dict[Listener, Problem]:
     return found
 
 
-def lost(stored: Fallback, config: Config, blocked: dict[Listener, Problem]) -> list[Problem]:
+def lost(
+    stored: Fallback, config: Config, blocked: dict[Listener, Problem], *, lacks_haproxy: bool
+) -> list[Problem]:
     """Returns the problems by which clients would lose a way in that they could still have."""
     old = _listeners(stored.node, stored.slots.values())
     new = _listeners(config.node, config.slots.values())
     problems = []
     if any(not _obstacle(listener) for listener in old.keys() - new.keys()):
         problems += [problem for listener, problem in blocked.items() if listener not in old]
-    cause = unfit(config.node.haproxy) if old and new else None
+    cause = unfit(config.node.haproxy) if lacks_haproxy and old and new else None
     if cause and not unfit(stored.node.haproxy):
         problems.append(config.locate(Problem(cause, key="node.haproxy")))
     return problems

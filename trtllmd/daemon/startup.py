@@ -96,7 +96,7 @@ def _unless_it_costs_servers(start: Start, config: Config) -> Start:
         for name, problem in start.absent.items()
         for old in fallback.replaced_by(stored, config.slots[name], config.node, found.state.salt)
     }
-    closed = listeners.lost(stored, config, blocked)
+    closed = listeners.lost(stored, config, blocked, lacks_haproxy=start.lacks_haproxy)
     if lost or closed:
         refusal = tuple(dict.fromkeys([*closed, *lost.values()]))
         back = _from_fallback(stored, found, refusal, start.in_force.inventory)

@@ -29,11 +29,11 @@ def by_names(old: Mapping[str, Blueprint], new: Mapping[str, Blueprint]) -> Iter
         {name for one in plan.values() for name in claimed_names(one.settings)}
         for plan in (old, new)
     )
-    offered = {model for model, sets in _sets_by_namesake(old).items() if len(sets) == 1}
-    namesakes = _sets_by_namesake(new)
-    if lost := (before | offered) - after - namesakes.keys():
+    offered = {model for model, sets in _sets_by_default_name(old).items() if len(sets) == 1}
+    defaults = _sets_by_default_name(new)
+    if lost := (before | offered) - after - defaults.keys():
         yield f"Model names that stop working: {', '.join(sorted(lost))}."
-    for model, sets in namesakes.items():
+    for model, sets in defaults.items():
         if len(sets) > 1 and model in offered - after:
             yield (
                 f"{' and '.join(sorted(sets))} both serve {model}, so its own name stops working "
@@ -57,7 +57,7 @@ def without_way_back(
             yield Problem(message, key="front", slot=name)
 
 
-def _sets_by_namesake(plan: Mapping[str, Blueprint]) -> dict[str, set[str]]:
+def _sets_by_default_name(plan: Mapping[str, Blueprint]) -> dict[str, set[str]]:
     sets: dict[str, set[str]] = {}
     for one in plan.values():
         for model in default_names(one):

@@ -39,17 +39,18 @@ class ServerClient:
         as_stranger: bool = False,
     ) -> Reply:
         headers = {} if as_stranger else {**await self.headers(), **(headers or {})}
-        probes = self._launch.spec.probes
-        target = Target(probes.host, port or probes.port, headers, probes.reset_connections)
+        target = self._target(headers, port)
         return await self._prober.ask(target, path, timeout, body, expect, series)
 
     async def try_with(self, given: Mapping[str, str], path: str, timeout: float) -> Reply:
         """Asks as it would if `health.headers` were the `given` ones."""
         await self.headers()  # This finds the server's key.
-        spec = self._launch.spec
-        headers = headers_for(given, spec.environment(os.environ), self._key)
-        target = Target(spec.probes.host, spec.probes.port, headers, spec.probes.reset_connections)
-        return await self._prober.ask(target, path, timeout, None, "", ())
+        headers = headers_for(given, self._launch.spec.environment(os.environ), self._key)
+        return await self._prober.ask(self._target(headers), path, timeout, None, "", ())
+
+    def _target(self, headers: Mapping[str, str], port: int | None = None) -> Target:
+        probes = self._launch.spec.probes
+        return Target(probes.host, port or probes.port, headers, probes.reset_connections)
 
     async def headers(self) -> Mapping[str, str]:
         """Returns the operator's headers, with the server's key."""

@@ -204,3 +204,26 @@ def test_no_push_to_the_hub_brings_back_a_model_that_was_rolled_back(sim, hub, s
         sim.until_ready()
     assert sim.reload().error is None
     assert loaded(sim) == first and "held out" in sim.shown("a")["drift"]
+
+
+def test_a_commit_that_changes_no_loaded_file_restarts_nothing(sim, hub, first):
+    hub.push("org/name", CHECKPOINT | {"README.md": "better", "pytorch_model.bin": "other"})
+    report = sim.reload()
+    assert (report.proposal.notes, loaded(sim), len(sim.groups("a"))) == ((), first, 1)
+    [pulled] = sim.wait(sim.node.prefetch.pull([], 0))
+    assert (pulled.revision, pulled.error) == (first, None)
+    with_template = hub.push("org/name", CHECKPOINT | {"chat_template.jinja": "new"})
+    assert (sim.reload().error, loaded(sim)) == (None, with_template)
+
+
+def test_the_rollback_of_a_commit_outlasts_a_boot_and_a_readme_but_not_new_weights(sim, hub, first):
+    second(hub)
+    assert sim.reload().error is None and sim.rollback("a").error is None
+    sim.reboot()
+    sim.until_ready()
+    sim.wait(sim.node.status.refresh())
+    assert "held out" in sim.shown("a")["drift"]
+    hub.push("org/name", CHECKPOINT | {"model.safetensors": "second", "README.md": "better"})
+    assert (sim.reload().error, loaded(sim)) == (None, first)
+    third = hub.push("org/name", CHECKPOINT | {"model.safetensors": "third"})
+    assert (sim.reload().error, loaded(sim), sim.shown("a")["drift"]) == (None, third, None)

@@ -60,7 +60,7 @@ def test_a_servers_name_leads_to_a_server_all_through_a_rename(
     report, fates = watch(sim, sim.begin_reload({"talk": server(*flags, **same)}), name)
     assert report.error is None
     assert [one for one in fates if one != "chat"] == [*meanwhile, "talk"]
-    assert "Model names that stop working: chat." in report.proposal.notes
+    assert "Model names that stop working: chat." in report.proposal.lost_names
     assert sim.node.versions.of("talk")
 
 
@@ -77,10 +77,12 @@ def test_a_reload_says_that_a_second_slot_of_a_model_ends_its_name_and_an_alias_
     start(sim, {"chat": server()})
     report, fates = watch(sim, sim.begin_reload({"chat": server(), "trial": server()}), OWN)
     assert fates == ["chat", "unknown"]
-    assert f"chat and trial both serve {OWN}, so its own name stops" in report.proposal.notes[-1]
+    assert (
+        f"chat and trial both serve {OWN}, so its own name stops" in report.proposal.lost_names[0]
+    )
     report = sim.reload({"chat": server(aliases=[OWN]), "trial": server()})
     sim.sleep(1)
-    assert (report.proposal.notes, fate(sim, OWN)) == ((), "chat")
+    assert (report.proposal.lost_names, fate(sim, OWN)) == ((), "chat")
 
 
 def test_two_slots_of_one_model_change_apart(sim):
@@ -92,7 +94,7 @@ def test_two_slots_of_one_model_change_apart(sim):
 def test_a_reload_says_that_another_model_ends_the_name_of_the_last(sim, tmp_path):
     start(sim, {"chat": server()})
     report = sim.reload({"chat": server(model=str(write_model(tmp_path)))})
-    assert report.proposal.notes == (f"Model names that stop working: {OWN}.",)
+    assert report.proposal.lost_names == (f"Model names that stop working: {OWN}.",)
 
 
 def test_a_slot_never_goes_back_to_a_gateway_that_is_gone(sim):
@@ -118,7 +120,8 @@ def test_a_change_that_went_back_does_not_say_that_a_name_ends(sim, tmp_path):
     start(sim, {"chat": server(), "b": server(*NAMED, aliases=["gone"])})
     other = str(write_model(tmp_path))
     report = sim.reload({"chat": server("--exit=1", model=other), "b": server(*NAMED)})
-    assert report.error and report.proposal.notes == ("Model names that stop working: gone.",)
+    assert report.error
+    assert report.proposal.lost_names == ("Model names that stop working: gone.",)
 
 
 @pytest.mark.parametrize("module", ["sql=/adapters/sql", '{"path": "/a=b", "name": "sql"}'])
@@ -131,5 +134,13 @@ def test_an_adapter_is_offered_before_its_sleeper_has_ever_woken(sim, module):
 def test_a_reload_says_that_a_second_adapter_of_one_name_ends_that_name(sim):
     adapter = "--lora-modules", "sql=/adapters/sql"
     start(sim, {"a": server(*adapter), "b": server(*NAMED)})
-    *_, note = sim.dry_run({"a": server(*adapter), "b": server(*NAMED, *adapter)}).proposal.notes
+    [note] = sim.dry_run({"a": server(*adapter), "b": server(*NAMED, *adapter)}).proposal.lost_names
     assert note.startswith("a and b both serve sql, so its own name stops working")
+
+
+def test_an_adapter_that_moves_to_a_broken_slot_stays_with_its_old_one(sim):
+    adapter = "--lora-modules", "sql=/adapters/sql"
+    start(sim, {"a": server(*adapter), "b": server(*NAMED)})
+    assert sim.reload({"a": server(), "b": server("--exit=1", *NAMED, *adapter)}).error
+    sim.sleep(5)
+    assert fate(sim, "sql") == "a"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import time
 
 import pytest
 
@@ -320,7 +321,7 @@ def test_an_edit_that_the_next_start_would_fail_is_refused_and_costs_no_boot(sim
     with pytest.raises(ConfigError, match=cause):
         sim.reload(web(**FAILING_STARTS[cause]))
     assert untouched(sim, "web")
-    for seconds in (2000, 60):
+    for seconds in (100, 60):
         sim.reboot()
         sim.sleep(seconds)
         assert sim.state("web") == "ready" and "held out" in sim.shown("web")["drift"]
@@ -425,7 +426,7 @@ def test_a_stopped_slot_goes_back_from_an_edit_that_fails_its_start(sim, edit):
     sim.act("stop", "web")
     assert sim.reload(web(**edit)).error is None
     sim.act("start", "web", wait=False)
-    sim.sleep(2000)
+    sim.sleep(100)
     assert sim.state("web") == "ready" and "held out" in sim.shown("web")["drift"]
 
 
@@ -487,3 +488,40 @@ def test_a_restart_leaves_a_cordoned_card_only_for_another(sim, gpus):
     with pytest.raises(Refused, match="is cordoned") if gpus == 1 else contextlib.nullcontext():
         sim.act("restart", "web")
     assert (sim.state("web"), sim.gpus("web")) == ("ready", [gpus - 1])
+
+
+def test_a_new_version_with_a_wrong_route_goes_back_as_soon_as_it_has_loaded(sim):
+    run(sim, web("--v=1"))
+    began = time.monotonic()
+    error = sim.reload(web("--v=2", health={"path": "/typo"})).error
+    assert "answers 404 to its new health.path, /typo" in error and time.monotonic() - began < 100
+    assert (sim.state("web"), running(sim, "web")) == ("ready", ["1"])
+
+
+def test_a_first_version_that_lacks_its_route_has_all_of_start_timeout(sim):
+    sim.start(web(health={"path": "/typo"}))
+    sim.sleep(1000)
+    assert sim.state("web") == "starting" and len(sim.groups("web")) == 1
+
+
+def test_fewer_replicas_may_not_leave_only_stopped_ones(sim):
+    run(sim, web(replicas=3))
+    sim.act("stop", "web-1")
+    sim.act("stop", "web-2")
+    with pytest.raises(ConfigError, match=r"web-3 would go, .* Start web-1 first, or stop web-3"):
+        sim.reload(web(replicas=2))
+    assert untouched(sim, "web-3")
+    sim.act("start", "web-2")
+    assert sim.reload().error is None
+    assert sim.states() == {"web-1": "stopped", "web-2": "ready"}
+
+
+@pytest.mark.parametrize("then", ["crash", "boot"])
+@pytest.mark.parametrize(("timeout", "is_kept"), [("1s", False), ("3s", True)])
+def test_too_short_a_health_timeout_costs_no_server(sim, then, timeout, is_kept):
+    run(sim, web("--lag=2"))
+    assert sim.reload(web("--lag=2", health={"timeout": timeout})).error is None
+    assert untouched(sim, "web")
+    sim.reboot() if then == "boot" else sim.group("web").exit(1)
+    sim.sleep(2000)
+    assert (sim.state("web"), sim.shown("web")["drift"] is None) == ("ready", is_kept)

@@ -5,8 +5,8 @@ The values here are those that the release computes.
 """
 
 from trtllmd.config.settings import HealthSettings
+from trtllmd.plan.probe_terms import digest_of, probe_terms
 from trtllmd.runtimes.spec import InferenceProbe
-from trtllmd.slot.health.kinds import digest_of, probe_terms
 
 
 def test_a_probe_has_the_digest_that_the_release_stored():

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.memory_llm import llm
+from trtllmd.plan.probe_terms import digest_of
 from trtllmd.slot.health.http import Reply
-from trtllmd.slot.health.kinds import digest_of
 from trtllmd.slot.health.numbers import has_broken_numbers
 
 BROKEN = {

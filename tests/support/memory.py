@@ -26,7 +26,7 @@ class MemoryGroup:
     """One process that serves HTTP. Its command line may hold:
 
     --load=SECONDS   --exit=CODE (in place of listening)   --say=LINE
-    --stop=SECONDS (from SIGTERM to its exit)   --infer=STATUS
+    --stop=SECONDS (from SIGTERM to its exit)   --infer=STATUS   --lag=SECONDS (of each answer)
     """
 
     def __init__(self, spec, pid, boot_id):
@@ -55,6 +55,8 @@ class MemoryGroup:
             self._dead.set()
 
     async def answer(self, path, body, headers):
+        if "lag" in self.flags:
+            await asyncio.sleep(float(self.flags["lag"]))
         if path == "/typo":
             return 404, ""
         return int(self.flags.get("infer", 200)) if path == "/infer" else 200, "{}"

@@ -295,6 +295,7 @@ class Views:
 
     def reload(self, report: ReloadReport, *, dry_run: bool) -> ReloadJson:
         results, proposal = self.results(report.results), report.proposal
+        notes = dict.fromkeys((*proposal.notes, *proposal.lost_names))
         return {
             "ok": results["ok"] and report.error is None,
             "dry_run": dry_run,
@@ -308,7 +309,7 @@ class Views:
                 for c in proposal.changes
             ],
             "node": proposal.node_keys,
-            "notes": [self._redact(note) for note in dict.fromkeys(proposal.notes)],
+            "notes": [self._redact(note) for note in notes],
             "results": results["results"],
             "error": self._text(report.error),
         }

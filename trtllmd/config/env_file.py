@@ -1,6 +1,9 @@
 """Reads NAME=value files, in the syntax that dotenv and systemd's EnvironmentFile share."""
 
 import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
 
 from trtllmd.config.files import read_text, refusal
 from trtllmd.config.keys import VARIABLE_NAME
@@ -16,6 +19,13 @@ _VALUE = re.compile(
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\n": ""} | {char: char for char in '"\\$`'}
 
 
+class _Entry(NamedTuple):
+    start: int
+    name: str = ""
+    value: str = ""
+    error: str = ""
+
+
 def read_env_file(path: str, *, allows_repeats: bool = True) -> dict[str, str]:
     """Reads the variables, unexpanded. Raises ConfigError, which never quotes a value."""
     return parse_env(read_text(path), path, allows_repeats=allows_repeats)
@@ -23,31 +33,33 @@ def read_env_file(path: str, *, allows_repeats: bool = True) -> dict[str, str]:
 
 def parse_env(text: str, path: str, *, allows_repeats: bool = True) -> dict[str, str]:
     values: dict[str, str] = {}
-    at = 0
-    while (blank := _BLANK.match(text, at)) and (at := blank.end()) < len(text):
-        try:
-            name, value, end = _assignment(text, at)
-            if name in values and not allows_repeats:
-                raise ValueError(f"{name} is on an earlier line too. Rename or remove one.")
-        except ValueError as error:
-            raise refusal(path, str(error), text.count("\n", 0, at) + 1) from None
-        values[name], at = value, end
+    for start, name, value, error in _entries(text):
+        if name in values and not allows_repeats:
+            error = f"{name} is on an earlier line too. Rename or remove one."
+        if error:
+            raise refusal(path, error, text.count("\n", 0, start) + 1)
+        values[name] = value
         if len(values) > MAX_ENTRIES:
             raise refusal(path, f"sets more than {MAX_ENTRIES} variables, which is the limit.")
     return values
 
 
-def sound_variables(text: str) -> dict[str, str]:
-    """Returns the variables of a file that has errors, as if the lines with those were gone."""
-    values: dict[str, str] = {}
+def sound_assignments(text: str) -> list[tuple[str, str]]:
+    """Returns the names and values of a file, without its bad lines and what exceeds the limit."""
+    sound = ((one.name, one.value) for one in _entries(text) if not one.error)
+    return list(islice(sound, MAX_ENTRIES))
+
+
+def _entries(text: str) -> Iterator[_Entry]:
+    """Yields each assignment or bad line. After a bad one, it goes on with the next line."""
     at = 0
-    while (blank := _BLANK.match(text, at)) and (at := blank.end()) < len(text):
+    while (blank := _BLANK.match(text, at)) and (start := blank.end()) < len(text):
         try:
-            name, value, at = _assignment(text, at)
-            values[name] = value
-        except ValueError:
-            at = text.find("\n", at) + 1 or len(text)
-    return values if len(values) <= MAX_ENTRIES else {}
+            name, value, at = _assignment(text, start)
+            yield _Entry(start, name, value)
+        except ValueError as error:
+            at = text.find("\n", start) + 1 or len(text)
+            yield _Entry(start, error=str(error))
 
 
 def _assignment(text: str, at: int) -> tuple[str, str, int]:

@@ -11,7 +11,7 @@ from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.record import changed
 from trtllmd.config.document import Document
-from trtllmd.config.env_file import parse_env, read_env_file
+from trtllmd.config.env_file import read_env_file, sound_assignments
 from trtllmd.config.files import read_text, refusal
 from trtllmd.config.settings import GATEWAY_KEYS, GatewaySettings
 from trtllmd.config.tables import TableReader, is_sound
@@ -54,9 +54,9 @@ def with_todays_files(gateway: GatewaySettings) -> GatewaySettings:
     keys_file, certificate = gateway.keys_file, gateway.certificate
     if keys_file:
         names: dict[str, str] = {}
-        for line in Call(keys_file, partial(read_text, keys_file)).result().splitlines():
+        for name, key in sound_assignments(Call(keys_file, partial(read_text, keys_file)).result()):
             with suppress(ConfigError):
-                names = _by_digest(parse_env(line, keys_file), keys_file) | names
+                names = _by_digest({name: key}, keys_file) | names
         gateway = changed(gateway, key_names=names)
     if certificate:
         text = Call(certificate, partial(_certificate, certificate)).result()

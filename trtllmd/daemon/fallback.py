@@ -16,7 +16,7 @@ from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.folders import default_folder
 from trtllmd.common.record import changed
 from trtllmd.common.redact import secrets_in
-from trtllmd.config.env_file import parse_env, sound_variables
+from trtllmd.config.env_file import parse_env, sound_assignments
 from trtllmd.config.files import read_text, reader
 from trtllmd.config.gateway import with_todays_files
 from trtllmd.config.kinds import as_path
@@ -103,7 +103,7 @@ def _variables(stored: Fallback, salt: str) -> Iterator[tuple[str, dict[str, str
         try:
             yield name, parse_env(text, slot.env_file or "")
         except ConfigError:
-            values, had = sound_variables(text), stored.variables.get(name)
+            values, had = dict(sound_assignments(text)), stored.variables.get(name)
             if had is not None and _by_digest(values, salt).keys() >= set(had):
                 yield name, values
 

@@ -7,7 +7,7 @@ from trtllmd.decide.proposal import Proposal
 from trtllmd.decide.ties import addresses_of, gains_address
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import edited_keys, is_same_version, may_fail_start
+from trtllmd.plan.diff import edited_keys, is_same_version, needs_proof
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import Phase
 from trtllmd.state.records import Batch, Goal
@@ -76,11 +76,7 @@ def untested(goal: Goal) -> Goal | None:
     The last good version in it gets the present front, as a later failure does not undo that.
     """
     pairs = _pairs(goal)
-    is_new = (
-        may_fail_start(old.settings, new.settings) or not is_same_version(old, new)
-        for old, new in pairs
-    )
-    if goal.on_trial or not goal.has_served or not any(is_new):
+    if goal.on_trial or not goal.has_served or not any(needs_proof(*pair) for pair in pairs):
         return None
     now = pairs[0][1].settings
 
@@ -110,10 +106,7 @@ def sits_out(world: World, goal: Goal, slot: str) -> bool:
 
 def only_edits_checks(goal: Goal) -> bool:
     """Says whether the goal keeps the version, and changes only a probe or `start_timeout`."""
-    return all(
-        may_fail_start(old.settings, new.settings) and is_same_version(old, new)
-        for old, new in _pairs(goal)
-    )
+    return all(needs_proof(*pair) and is_same_version(*pair) for pair in _pairs(goal))
 
 
 def edits_env_file(goal: Goal) -> bool:

@@ -59,6 +59,7 @@ class Proposal:
     held_out: tuple[HeldOut, ...] = ()  # These versions are held out once the command is applied.
     node_keys: list[str] = field(default_factory=list)
     notes: tuple[str, ...] = ()
+    lost_names: tuple[str, ...] = ()  # These notes say which model names stop working.
 
 
 def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal:
@@ -110,8 +111,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
             refuse_any(map(draft.on_disk.config.locate, stranded))
         if world.node.gateway:
             notes += lost_clients.by_settings(world.node.gateway, draft.on_disk.config.node.gateway)
-    if world.node.gateway and draft.on_disk and draft.on_disk.config.node.gateway:
-        notes += lost_clients.by_names(wanted, target)
+    keeps_gateway = world.node.gateway and draft.on_disk and draft.on_disk.config.node.gateway
     on_disk = {one.set_name for one in draft.blueprints.values()}
     for name, one in {**target, **draft.blueprints}.items():
         if one.set_name in held and _differs(target.get(name), draft.blueprints.get(name)):
@@ -129,6 +129,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         node_keys=node_keys,
         held_out=holds,
         notes=tuple(notes),
+        lost_names=tuple(lost_clients.by_names(wanted, target)) if keeps_gateway else (),
     )
 
 

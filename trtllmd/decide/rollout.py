@@ -33,7 +33,7 @@ from trtllmd.decide.ties import only_in
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import is_same_but_for_name, may_fail_start
+from trtllmd.plan.diff import needs_proof, renamed_as
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import RUNNING, Phase
 from trtllmd.state.records import Batch, Goal
@@ -289,7 +289,7 @@ class Rollout:
         old, new = goal.good[giver], self._aim[heir]
         if not (old and new and goal.has_served) or (active and active.is_stopped):
             return False
-        return may_fail_start(old.settings, new.settings) or not is_same_but_for_name(old, new)
+        return needs_proof(old, renamed_as(old, new))
 
     def _readiness(self, slot: str) -> tuple[bool, bool]:
         active = self._world.active(slot)

@@ -7,7 +7,7 @@ from trtllmd.allocation.claims import Claim, Kind, promised
 from trtllmd.common.graph import reachable
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.model_names import claimed_names, namesake
+from trtllmd.plan.model_names import claimed_names, default_names
 from trtllmd.state.records import Goal
 
 Members = Mapping[str, Blueprint | None]
@@ -67,9 +67,9 @@ def ways_in(batch: Members) -> set[int | str]:
 
     Unlike an address, a server's default name may belong to several sets.
     """
-    slots = [*filter(None, batch.values())]
-    claimed = (name for one in slots for name in claimed_names(one.settings))
-    return {*addresses_of(batch), *claimed, *filter(None, map(namesake, slots))}
+    slots = filter(None, batch.values())
+    names = (name for one in slots for name in (*claimed_names(one.settings), *default_names(one)))
+    return {*addresses_of(batch), *names}
 
 
 def only_in(batch: Members, other: Members) -> set[int | str]:

@@ -7,6 +7,7 @@ from trtllmd.decide.steps import Decision, Finish, GoBack, Setback, Step
 from trtllmd.decide.ties import gains_address
 from trtllmd.decide.world import CopyView, World
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.probe_terms import is_stricter
 from trtllmd.slot.machine import OBSTACLE_TIMEOUT
 from trtllmd.state.records import Goal
 
@@ -93,7 +94,8 @@ def _has_passed_test(copy: CopyView, goal: Goal) -> bool:
     if copy.proof.rejects_probe:
         # A probe that the last good version rejected too is no reason to go back to that.
         return before == now and only_edits_checks(goal)
-    return copy.proof.has_passed and not (copy.has_unproven_route and before.path != now.path)
+    awaits_route = copy.has_unproven_route and is_stricter("liveness", before, now)
+    return copy.proof.has_passed and not awaits_route
 
 
 def _is_at_hand(version: Blueprint) -> bool:

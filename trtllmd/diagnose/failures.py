@@ -102,6 +102,14 @@ def start_timed_out(seconds: float, last_seen: str) -> Failure:
     )
 
 
+def wrong_route(path: str, status: int | None, former: str) -> Failure:
+    return Failure(
+        id="wrong-route",
+        cause=f"it answers {status} to its new health.path, {path}, though {former} says it is up",
+        advice="Correct health.path.",
+    )
+
+
 def rank_gone(rank: int) -> Failure:
     return Failure(
         id=RANK_GONE,

@@ -19,7 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from trtllmd.common.text import shorten
 from trtllmd.common.units import format_size
-from trtllmd.hub.cache import COMMIT, cached_commit, missing_files, rechecked
+from trtllmd.hub.cache import COMMIT, cached_commit, cached_pin, missing_files, rechecked
 from trtllmd.hub.choose import files_to_load
 from trtllmd.hub.client import HubError, Order, Report
 from trtllmd.hub.facts import Pin, Wanted
@@ -65,10 +65,13 @@ def _carry_out(order: Order) -> None:
     pin = rechecked(
         Pin(wanted=wanted, commit=commit, files=files, cached_commit=cached_commit(wanted))
     )
+    listed = {} if pin.is_whole else _listing(api, pin)
+    if listed and not order.commit:
+        pin = _cached_equal(pin, listed) or pin
     missing = missing_files(pin)
     if missing and info.gated:  # Anyone may list a gated model's files.
         get_hf_file_metadata(hf_hub_url(wanted.repo, missing[-1], revision=commit))
-    sizes = _sizes(api, pin, missing) if missing else {}
+    sizes = {name: _size_to_fetch(wanted, listed.get(name)) for name in missing}
     if missing:
         _require_writable(wanted)
     _report(Report(pin=pin, total=sum(sizes.values())))
@@ -86,14 +89,30 @@ def _refuse_files(wanted: Wanted, names: list[str]) -> tuple[str, ...]:
     raise HubError(f"{wanted.repo} has {lack}. {way_out}", is_refusal=True)
 
 
-def _sizes(api: HfApi, pin: Pin, missing: list[str]) -> dict[str, int]:
-    """Returns the bytes to fetch of each missing file: 0 if an earlier commit had it too."""
-    sizes = dict.fromkeys(missing, 0)
-    for one in api.list_repo_tree(pin.wanted.repo, revision=pin.commit, recursive=True):
-        if isinstance(one, RepoFile) and one.path in sizes:
-            blob = Path(pin.wanted.folder, "blobs", one.lfs.sha256 if one.lfs else one.blob_id)
-            sizes[one.path] = 0 if blob.exists() else one.size
-    return sizes
+def _listing(api: HfApi, pin: Pin) -> dict[str, RepoFile]:
+    tree = api.list_repo_tree(pin.wanted.repo, revision=pin.commit, recursive=True)
+    return {one.path: one for one in tree if isinstance(one, RepoFile)}
+
+
+def _blob(wanted: Wanted, file: RepoFile) -> Path:
+    return Path(wanted.folder, "blobs", file.lfs.sha256 if file.lfs else file.blob_id)
+
+
+def _cached_equal(pin: Pin, listed: dict[str, RepoFile]) -> Pin | None:
+    """Returns the commit in the cache, if the server would load the very same files from it.
+
+    So an edit of a README, or a new quantization, restarts no server and ends no rollback.
+    """
+    old = cached_pin(pin.wanted)
+    if old is None or old.files != pin.files or not listed.keys() >= set(pin.files):
+        return None
+    pairs = ((Path(old.snapshot, name), _blob(pin.wanted, listed[name])) for name in pin.files)
+    return old if all(have.resolve() == need.resolve() for have, need in pairs) else None
+
+
+def _size_to_fetch(wanted: Wanted, file: RepoFile | None) -> int:
+    """Returns the file's bytes, or 0 if an earlier commit had it too."""
+    return file.size if file and not _blob(wanted, file).exists() else 0
 
 
 def _nearest_folder(wanted: Wanted) -> Path:

@@ -59,6 +59,13 @@ class PlanInForce:
         goal = self.goal_of(slot)
         return goal.aim[slot] if goal else self.blueprints.get(slot)
 
+    def former_route(self, new: Blueprint) -> str | None:
+        """Returns the health route of the slot's last good version, if it now tries another."""
+        goal = self.goal_of(new.name)
+        good = goal.good[new.name] if goal and goal.has_served else None
+        path = good.spec().probes.ready_path if good else None
+        return None if path == new.spec().probes.ready_path else path
+
     def wanted(self) -> dict[str, Blueprint]:
         return wanted_plan(self.blueprints, self.goals.values())
 

@@ -16,7 +16,7 @@ from trtllmd.node.sleep.obstacles import WakeObstacles
 from trtllmd.node.sleep.sleepers import Sleepers
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import is_same_but_for_name
+from trtllmd.plan.diff import is_same_version, renamed_as
 from trtllmd.slot.machine import ASLEEP, RUNNING, SERVING, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.state.warnings import Warnings
@@ -83,7 +83,7 @@ class NodeStatus:
         settled = drifting - plan.goals.keys()
         for one in plan.blueprints.values():
             first = firsts.setdefault(one.set_name, one)
-            if one.set_name in settled and not is_same_but_for_name(first, one):
+            if one.set_name in settled and not is_same_version(first, renamed_as(first, one)):
                 mixed[one.set_name] = None
         return [*mixed]
 

@@ -9,6 +9,7 @@ from trtllmd.config.settings import SlotSettings
 from trtllmd.containers.facts import ContainerFacts
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.files import changed_files
+from trtllmd.plan.probe_terms import may_fail_start
 
 ChangeKind = Literal["added", "removed", "restarted", "updated", "untouched"]
 
@@ -31,11 +32,6 @@ IN_PLACE = {
 }
 # The shim applies these, so they don't show in the argv or the environment.
 _AROUND_THE_LAUNCH = {"workdir", "memory_max"}
-_PROBE_TERMS: dict[str, Any] = {
-    "path": True,
-    "headers": True,
-    "inference": {"enabled", "path", "body", "expect"},
-}
 _WRITTEN_AS = {"front.gateway_port": "gateway", "front.aliases": "aliases"}
 
 
@@ -68,15 +64,15 @@ def is_same_version(old: Blueprint, new: Blueprint) -> bool:
     return compare(old, changed(new, assignment=old.assignment)).kind != "restarted"
 
 
-def is_same_but_for_name(one: Blueprint, other: Blueprint) -> bool:
+def renamed_as(one: Blueprint, other: Blueprint) -> Blueprint:
+    """Returns the other blueprint under the first one's name, so that the two can be compared."""
     renamed = changed(other.settings, name=one.name, replica_set=one.settings.replica_set)
-    return is_same_version(one, changed(other, settings=renamed))
+    return changed(other, settings=renamed)
 
 
-def may_fail_start(old: SlotSettings, new: SlotSettings) -> bool:
-    """Says whether an edit that needs no restart could still make the next start fail."""
-    before, after = (one.health.model_dump(include=_PROBE_TERMS) for one in (old, new))
-    return before != after or new.start_timeout < old.start_timeout
+def needs_proof(old: Blueprint, new: Blueprint) -> bool:
+    """Says whether the new one could fail a start that the old one has passed."""
+    return may_fail_start(old.settings, new.settings) or not is_same_version(old, new)
 
 
 def is_served_alike(old: Iterable[Blueprint | None], new: Iterable[Blueprint | None]) -> bool:

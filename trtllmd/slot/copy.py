@@ -15,7 +15,8 @@ from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import RetryRule
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import compare, may_fail_start
+from trtllmd.plan.diff import compare
+from trtllmd.plan.probe_terms import may_fail_start
 from trtllmd.slot import machine, proof
 from trtllmd.slot.drain import Withdraw, drain
 from trtllmd.slot.health.checker import HealthChecker

@@ -14,9 +14,9 @@ from trtllmd.common.tasks import Pulse, first
 from trtllmd.diagnose.failures import Failure
 from trtllmd.groups.base import Group, Member, ProcessId
 from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.probe_terms import PROBE_KINDS, ProbeKind, digest_of, probe_terms
 from trtllmd.runtimes.assemble import mpirun
 from trtllmd.runtimes.spec import LaunchSpec
-from trtllmd.slot.health.kinds import PROBE_KINDS, ProbeKind, digest_of, probe_terms
 from trtllmd.state.records import Checkpoint, LaunchRecord
 from trtllmd.state.store import Store
 

@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 from trtllmd.front.routes import Answer, StandIn
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.model_names import served_names
+from trtllmd.plan.probe_terms import digest_of
 from trtllmd.runtimes.assemble import options
 from trtllmd.runtimes.spec import LaunchSpec
 from trtllmd.slot.copy import Role
-from trtllmd.slot.health.kinds import digest_of
 from trtllmd.slot.machine import ASLEEP, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.state.records import ModelList

@@ -8,7 +8,8 @@ from trtllmd.common.errors import Problem
 from trtllmd.common.text import printable
 from trtllmd.common.units import format_duration
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import compare, is_same_version, may_fail_start
+from trtllmd.plan.diff import compare, is_same_version
+from trtllmd.plan.probe_terms import may_fail_start
 from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.verdict import Verdict, judge_liveness
 from trtllmd.slot.launch import Launch

@@ -12,7 +12,7 @@ from trtllmd.common.task_group import Tasks
 from trtllmd.config.settings import NodeSettings
 from trtllmd.decide import lost_clients
 from trtllmd.decide.effects import effects_of
-from trtllmd.decide.proposal import Blueprints, Draft, OnDisk, Proposal, propose, way_back
+from trtllmd.decide.proposal import Draft, OnDisk, Proposal, propose, way_back
 from trtllmd.decide.ties import tied_goals
 from trtllmd.node.changes.drafts import Drafts
 from trtllmd.node.changes.goals import Goals
@@ -225,20 +225,11 @@ class Reloader:
             changes = [c for c in proposal.changes if plan.set_of.get(c.slot) not in earlier]
             notes = (f"An earlier change of {name} is still under way." for name in earlier)
             proposal = replace(proposal, changes=changes, notes=(*proposal.notes, *notes))
-        aimed_at = plan.wanted()
         report = await self._watch(proposal, draft.on_disk, (written or earlier) if wait else ())
-        return self._with_names_that_ended(report, world.wanted, aimed_at)
-
-    def _with_names_that_ended(
-        self, report: ReloadReport, before: Blueprints, aimed_at: Blueprints
-    ) -> ReloadReport:
-        """Corrects the notes on model names, as a change that went back has ended none."""
-        foretold = {*lost_clients.by_names(before, aimed_at)} if report.error else set()
-        if foretold.isdisjoint(report.proposal.notes):
-            return report
-        notes = [note for note in report.proposal.notes if note not in foretold]
-        notes += lost_clients.by_names(before, self._plan.wanted())
-        return replace(report, proposal=replace(report.proposal, notes=tuple(notes)))
+        if report.error and proposal.lost_names:  # A change that went back has ended no name.
+            lost = tuple(lost_clients.by_names(world.wanted, plan.wanted()))
+            return replace(report, proposal=replace(report.proposal, lost_names=lost))
+        return report
 
     def _take_file(self, on_disk: OnDisk, *, whole: bool) -> None:
         if whole:

@@ -1,7 +1,7 @@
 """What a reload checks so as to lose no server: emptied files, and what a launch would meet."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.tasks import in_thread
@@ -101,7 +101,19 @@ class Safeguards:
         for name, new in changes.items():
             if (slot := self._slots.get(name)) and (problem := await failing_edit(slot, new)):
                 problems.append(problem)
-        return problems + await self._front_obstacles(changes)
+        return [*problems, *self._last_servers(batch), *await self._front_obstacles(changes)]
+
+    def _last_servers(self, batch: Batch) -> Iterator[Problem]:
+        """Finds the sets that would keep only their stopped replicas."""
+        gone = (self._slots.get(name) for name, new in batch.items() if new is None)
+        losers = {slot.blueprint.set_name: slot.name for slot in gone if slot and slot.wanted}
+        plan = [*filter(None, (self._plan.wanted() | batch).values())] if losers else []
+        for name, loser in losers.items():
+            kept = [self._slots.get(one.name) for one in plan if one.set_name == name]
+            if kept and kept[0] and all(slot and slot.lifecycle.is_stopped for slot in kept):
+                message = f"{loser} would go, and every replica that stays is stopped. "
+                message += f"Start {kept[0].name} first, or stop {loser}."
+                yield Problem(message, key="replicas", slot=kept[0].name)
 
     async def gateway_obstacles(self, new: GatewaySettings | None) -> list[Problem]:
         """Finds why the gateway can't have a new address, if it can't."""

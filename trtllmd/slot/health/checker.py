@@ -15,13 +15,14 @@ from trtllmd.diagnose.failures import Failure
 from trtllmd.diagnose.signatures import Signature
 from trtllmd.logs.lines import Line
 from trtllmd.logs.reader import Position, before, chunks, end_of
+from trtllmd.plan.blueprint import Blueprint
+from trtllmd.plan.probe_terms import ProbeKind, digest_of
 from trtllmd.runtimes.spec import InferenceProbe
 from trtllmd.slot.health import processes
 from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.complaints import Complaints
 from trtllmd.slot.health.gentle import GentleClient
 from trtllmd.slot.health.http import Prober, Reply, until_sent
-from trtllmd.slot.health.kinds import ProbeKind, digest_of
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
 from trtllmd.slot.health.probe import Attempt, Probe, Request
@@ -58,6 +59,7 @@ class HealthChecker:
         prober: Prober,
         config: LiveConfig,
         redact: Callable[[str], str],
+        former_route: Callable[[Blueprint], str | None],
         launch: Launch,
         feed: Callable[[Input], None],
         fail: Callable[[Failure], None],
@@ -67,7 +69,7 @@ class HealthChecker:
         self._on_first_inference, self._complaints = on_first_inference, Complaints(feed)
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self.client, self._announce = ServerClient(prober, launch), announce
-        self.metrics = ServerMetrics(self.client, launch)
+        self.metrics, self._former_route = ServerMetrics(self.client, launch), former_route
         self._gentle = GentleClient(self.client, self.metrics, launch)
         self.processes = ProcessWatch(
             launch, self.client, self._complaints, self.is_down, fail, announce
@@ -122,14 +124,20 @@ class HealthChecker:
         self.notices[key] = replace(first_seen, count=first_seen.count + 1, time=time.time())
 
     async def await_ready(self) -> bool:
-        """Returns False if the group never ran, or has lost a rank or a worker."""
+        """Returns False if the group never ran, has lost a rank or a worker, or lacks its route."""
 
         async def watch(loss: Callable[[Launch], Awaitable[Failure]]) -> None:
             self._fail(await loss(self._launch))
 
-        answered = asyncio.ensure_future(
-            await_ready(self._launch, self.client, lambda why: self._feed(Faltered(why)))
-        )
+        async def answers() -> bool:
+            outcome = await await_ready(
+                self._launch, self.client, self._former_route, lambda why: self._feed(Faltered(why))
+            )
+            if isinstance(outcome, Failure):
+                self._fail(outcome)
+            return outcome is True
+
+        answered = asyncio.ensure_future(answers())
         losses = watch(processes.rank_lost_in_load), watch(processes.worker_lost_in_load)
         return await first(answered, *losses) == 0 and answered.result()
 

@@ -9,9 +9,9 @@ from trtllmd.common.units import format_duration
 from trtllmd.config.settings import HealthSettings, InferenceSettings
 from trtllmd.diagnose import failures
 from trtllmd.diagnose.failures import Failure
+from trtllmd.plan.probe_terms import ProbeKind
 from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.http import Reply, Timeout
-from trtllmd.slot.health.kinds import ProbeKind
 from trtllmd.slot.health.metrics import ServerMetrics
 from trtllmd.slot.health.numbers import has_broken_numbers
 from trtllmd.slot.health.silence import Silence, ask_until_hung

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from trtllmd.diagnose.failures import Failure, wrong_route
+from trtllmd.plan.blueprint import Blueprint
 from trtllmd.slot.health.client import ServerClient
 from trtllmd.slot.health.verdict import Verdict, judge_liveness
 from trtllmd.slot.launch import Launch
@@ -13,10 +15,20 @@ _RANK_TIMEOUT = 5.0
 _READY_TIMEOUT = 25.0  # SGLang's health route may generate for 20 s
 
 
-async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[str], None]) -> bool:
-    """Returns whether the group became ready. `explain` is told of anything odd on the way."""
+async def await_ready(
+    launch: Launch,
+    client: ServerClient,
+    former_route: Callable[[Blueprint], str | None],
+    explain: Callable[[str], None],
+) -> bool | Failure:
+    """Returns whether the group became ready, or why it never will.
+
+    `explain` is told of anything odd on the way. A server that is up by the `former_route` of its
+    last good version, and then still lacks the new route, is not waited for.
+    """
     if not await launch.group.started():
         return False
+    answered_route = None
     while True:
         loading = time.monotonic() - launch.record.started
         await launch.find_ranks()
@@ -40,8 +52,19 @@ async def await_ready(launch: Launch, client: ServerClient, explain: Callable[[s
                     f"{probes.ready_path} answers {reply.status}; give its key in health.headers"
                 )
             elif judge_liveness(reply, trusted=True) is Verdict.REJECTED:
+                if answered_route:
+                    return wrong_route(probes.ready_path, reply.status, answered_route)
                 explain(f"{probes.ready_path} answers {reply.status}; is health.path right?")
+                answered_route = await _if_it_answers(
+                    launch, client, former_route(launch.record.blueprint)
+                )
             elif reply.status is not None:
                 explain(f"it is loading: {probes.ready_path} answers {reply.status}")
         # This notices the end of a short load soon, and costs little during a long one.
         await asyncio.sleep(min(max(loading / 100, 0.025), 0.5))
+
+
+async def _if_it_answers(launch: Launch, client: ServerClient, path: str | None) -> str | None:
+    """Returns the path if the launch's own server says there that it is ready."""
+    is_up = path and (await client.ask(path, _READY_TIMEOUT)).ok
+    return path if is_up and not await launch.group.stranger_on(launch.spec.probes.port) else None

@@ -174,3 +174,34 @@ def test_no_prune_takes_a_sleepers_image_after_its_tag_has_moved(node, engine, b
     assert (node.slot("a")["container"]["image_id"], variable(node, "V")) == (first, "1")
     assert node.reload({"b": server.slot(container=False)}).returncode == 0
     until(lambda: not engine.containers(), "the idle container's end")
+
+
+@only("docker")
+@pytest.mark.parametrize("trouble", ["engine down", "tag removed"])
+def test_a_rollback_of_an_image_outlasts_a_reload_that_cannot_see_it(node, engine, boxed, trouble):
+    tag = f"localhost/{trouble.replace(' ', '-')}"
+    first = engine.derive(tag, "ENV V=1")
+    node.run({"a": boxed(container=tag)})
+    second = engine.derive(tag, "ENV V=2")
+    assert node.ctl("reload").returncode == node.ctl("rollback", "a").returncode == 0
+    if trouble == "engine down":
+        with engine.stopped():
+            assert node.ctl("reload").returncode == 0
+    else:
+        engine("tag", tag, f"{tag}:aside")
+        engine("rmi", tag)
+        assert node.ctl("reload").returncode == 0
+        engine("tag", second, tag)
+    assert "held out" in node.ctl("reload").stdout
+    assert node.slot("a")["container"]["image_id"] == first
+
+
+@only("docker", "podman")
+def test_a_boot_keeps_the_last_image_if_its_tag_is_gone(node, engine, boxed):
+    first = engine.derive("localhost/pruned", "ENV V=1")
+    node.run({"a": boxed(container="localhost/pruned")})
+    engine.derive("localhost/pruned", "ENV V=2")
+    engine("rmi", "--no-prune", "localhost/pruned")
+    node.stop()
+    node.start()
+    assert node.wait_state("a", "ready")["container"]["image_id"] == first

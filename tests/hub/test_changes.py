@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import time
 
 import pytest
 
 from tests.support.hub import CHECKPOINT, cached
 from tests.support.memory_llm import LlmGroup, llm
 from trtllmd.common.errors import ConfigError
+from trtllmd.node.errors import Refused
 
 pytestmark = pytest.mark.slow
 
@@ -227,3 +229,41 @@ def test_the_rollback_of_a_commit_outlasts_a_boot_and_a_readme_but_not_new_weigh
     assert (sim.reload().error, loaded(sim)) == (None, first)
     third = hub.push("org/name", CHECKPOINT | {"model.safetensors": "third"})
     assert (sim.reload().error, loaded(sim), sim.shown("a")["drift"]) == (None, third, None)
+
+
+def prune(sim, commit):
+    shutil.rmtree(sim.folder / "hf/hub/models--org--name/snapshots" / commit)
+
+
+def test_a_restart_stops_no_server_whose_commit_was_pruned(sim, hub, first):
+    prune(sim, first)
+    with pytest.raises(Refused, match=r"no longer in the cache; `trtllmctl rollout a --force`"):
+        sim.act("restart", "a")
+    assert (sim.state("a"), len(sim.groups("a"))) == ("ready", 1)
+    assert sim.wait(sim.node.reloader.reload(0, only="a", force=True)).error is None
+    assert (loaded(sim), len(sim.groups("a"))) == (first, 2)
+
+
+def test_a_commit_that_is_pruned_just_after_its_download_is_soon_fetched_again(sim, hub, first):
+    prune(sim, first)
+    began = time.monotonic()
+    crash(sim)
+    assert time.monotonic() - began < 30
+
+
+def test_a_rollback_to_a_pruned_commit_leaves_the_caches_name_with_the_newest(sim, hub, first):
+    newer = second(hub)
+    assert sim.reload().error is None
+    prune(sim, first)
+    assert (sim.rollback("a").error, loaded(sim)) == (None, first)
+    assert (sim.folder / "hf/hub/models--org--name/refs/main").read_text() == newer
+
+
+def test_a_reload_while_the_hub_is_down_ends_no_rollback(sim, hub, first):
+    newer = second(hub)
+    assert sim.reload().error is None and sim.rollback("a").error is None
+    prune(sim, newer)
+    for hub.is_down in (True, False):
+        assert (sim.reload().error, loaded(sim)) == (None, first)
+    assert "held out" in sim.shown("a")["drift"]
+    assert (sim.wait(sim.node.reloader.reload(0, only="a")).error, loaded(sim)) == (None, newer)

@@ -618,6 +618,13 @@ def test_on_a_shared_card_there_are_only_as_many_standbys_as_fit(sim, sizes):
     assert len(sim.backend.groups) == 3
 
 
+def test_two_standbys_that_are_asked_for_on_one_card_are_built_in_turn(sim, sizes):
+    slots = vllm(gpu_memory="40GiB") | vllm(name="other", front=9001, gpu_memory="20GiB")
+    sim.run(slots, virtual_gpus=1)
+    results = sim.wait(sim.node.standbys.build(list(sim.node.slots), 0, wait=True))
+    assert [one.ok for one in results] == [True, True] and len(sim.backend.groups) == 4
+
+
 def test_a_standby_gives_way_to_a_request_for_a_neighbour(sim, sizes):
     guest = llm("vllm", "--load=5", front=9001, on_demand=True, gpu_memory="40GiB")
     sim.start(vllm(gpu_memory="40GiB") | {"guest": guest}, virtual_gpus=1)

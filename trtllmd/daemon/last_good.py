@@ -20,7 +20,6 @@ from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import build_plan, replan
 from trtllmd.plan.diff import is_served_alike
 from trtllmd.plan.probe_terms import may_fail_start
-from trtllmd.plan.read_hub import with_newest_commit
 from trtllmd.state import versions
 from trtllmd.state.records import Goal, HeldOut, InForce, Version
 from trtllmd.state.recovered import Recovered
@@ -51,25 +50,7 @@ class LastGood:
                     plan = Call(names, partial(self._without, held, plan)).result()
                 except _NOT_TO_BE_HAD as why:
                     notes.append(f"{names} starts as the config says, though {held.reason}: {why}")
-            else:
-                plan = changed(plan, drift=plan.drift | self._drift_of_commit(held, plan))
         return changed(plan, goals=self._ways_back(plan.blueprints)), notes
-
-    def _drift_of_commit(self, held: HeldOut, plan: InForce) -> dict[str, str]:
-        """Returns the drift of the slots whose newest commit in the cache is held out.
-
-        A boot keeps each slot's commit, so these start as they should.
-        """
-        slots = [one for one in plan.blueprints.values() if one.set_name in held.digests]
-
-        def newest() -> Blueprints:
-            return {one.name: with_newest_commit(one) for one in slots}
-
-        with suppress(Hung):
-            found = Call(self._config_path, newest).result()
-            if held_out.is_in(held, found, self._context.node_id):
-                return {one.name: held_out.drift_of(held, one.set_name) for one in slots}
-        return {}
 
     def _without(self, held: HeldOut, plan: InForce) -> InForce:
         """Returns the plan with the held-out sets as they were before that change."""

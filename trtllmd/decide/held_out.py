@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Iterable, Mapping
 
 from trtllmd.common.record import changed
 from trtllmd.plan.blueprint import Blueprint
-from trtllmd.plan.diff import IN_PLACE, is_served_alike
+from trtllmd.plan.diff import IN_PLACE, is_same_version, is_served_alike
 from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
@@ -22,7 +22,7 @@ def rolled_back(
     """Returns the record that keeps out the set's `undone` version, in favour of the `kept` one."""
     broad = HeldOut(digests={}, reason=reason, is_rollback=True, with_any_commit=True)
     held = _holding(broad, [name], undone, node_id)
-    if held != _holding(broad, [name], kept, node_id):
+    if held.digests != _holding(broad, [name], kept, node_id).digests:
         return held
     return _holding(changed(broad, with_any_commit=False), [name], undone, node_id)
 
@@ -31,21 +31,29 @@ def _holding(
     held: HeldOut, sets: Iterable[str], plan: Iterable[Blueprint], node_id: str
 ) -> HeldOut:
     """Returns a record of the same kind, for these replica sets as the plan has them."""
-    members: dict[str, list[object]] = {name: [] for name in sets}
+    members: dict[str, list[Blueprint]] = {name: [] for name in sets}
     for one in sorted(plan, key=lambda one: one.name):
         if one.set_name in members and not (held.is_rollback and members[one.set_name]):
-            members[one.set_name].append(_terms(held, one, node_id))
+            members[one.set_name].append(one)
 
-    def digest(content: object) -> str:
+    def digest(slots: list[Blueprint], *, resolved: bool) -> str:
+        content = [_terms(held, one, node_id, resolved=resolved) for one in slots]
         text = json.dumps([node_id, content], sort_keys=True)
         # The settings hold secrets, so the digest is kept too short to confirm a guess at one.
         return hashlib.sha256(text.encode()).hexdigest()[:6]
 
-    return changed(held, digests={name: digest(one) for name, one in members.items()})
+    return changed(
+        held,
+        digests={name: digest(slots, resolved=True) for name, slots in members.items()},
+        config_digests={name: digest(slots, resolved=False) for name, slots in members.items()},
+    )
 
 
-def _terms(held: HeldOut, one: Blueprint, node_id: str) -> object:
-    """Returns all of a slot that must change for it to be let in."""
+def _terms(held: HeldOut, one: Blueprint, node_id: str, *, resolved: bool) -> object:
+    """Returns all of a slot that must change for it to be let in.
+
+    Only if `resolved` do the image and commit count that its names stand for.
+    """
     survey, settings, ignored = one.survey, one.settings, None
     files: object = survey.files
     # A rollback is of a version alone, without its name, replicas and what needs no restart.
@@ -53,8 +61,9 @@ def _terms(held: HeldOut, one: Blueprint, node_id: str) -> object:
         masked = version_of(one, (), node_id)
         settings, ignored = changed(masked.settings, name=""), IN_PLACE
         files = [masked.files, masked.plain_env_digest]
-    model = None if held.with_any_commit and survey.facts.hub else survey.facts.resolved
-    image = survey.container.image.id if survey.container else None
+    has_any_commit = survey.facts.hub and (held.with_any_commit or not resolved)
+    model = None if has_any_commit else survey.facts.resolved
+    image = survey.container.image.id if survey.container and resolved else None
     # Without the defaults, a release that adds a key does not make it another version.
     keys = settings.model_dump(exclude_defaults=True, exclude=ignored)
     return [keys, [model, image, survey.links, files]]
@@ -68,12 +77,26 @@ def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
     old, new = ([*filter(None, batch.values())] for batch in (goal.good, goal.target))
     kind = HeldOut(digests={}, reason="", is_rollback=True)
     before, after = (_holding(kind, [name], one, node_id) for one in (old, new))
-    return before != after and is_served_alike(old, new)
+    return before.digests != after.digests and is_served_alike(old, new)
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
     """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
-    return _holding(held, held.digests, blueprints.values(), node_id) == held
+    return _holding(held, held.digests, blueprints.values(), node_id).digests == held.digests
+
+
+def is_out_of_sight(
+    held: HeldOut, on_disk: Mapping[str, Blueprint], running: Mapping[str, Blueprint], node_id: str
+) -> bool:
+    """Says whether the config is as it was, and its names now seem to stand for what runs.
+
+    So they do while the engine or the hub is down, or after a prune. The record must outlast that.
+    """
+    now = _holding(held, held.digests, on_disk.values(), node_id)
+    members = (one for one in on_disk.values() if one.set_name in held.digests)
+    return now.config_digests == held.config_digests and all(
+        is_same_version(running[one.name], one) for one in members if one.name in running
+    )
 
 
 def renamed(

@@ -68,7 +68,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     The replica sets in `leave` stay as they are wanted now.
     """
     current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
-    held = {name: one for one in holds for name in one.digests} if draft.on_disk else {}
+    in_file = (one for one in holds if held_out.is_in(one, draft.blueprints, world.context.node_id))
+    held = {name: one for one in in_file for name in one.digests} if draft.on_disk else {}
     earlier = {name: one for name, one in draft.rolled_back.items() if one.set_name in held}
     restored = {name for one in earlier.values() for name in held[one.set_name].digests}
     left = {*leave, *held.keys() - restored}
@@ -214,7 +215,9 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
     return tuple(
         one
         for one in (held_out.renamed(h, draft.blueprints, known, node_id) for h in world.held_out)
-        if asked.isdisjoint(one.digests) and held_out.is_in(one, draft.blueprints, node_id)
+        if asked.isdisjoint(one.digests)
+        if held_out.is_in(one, draft.blueprints, node_id)
+        or held_out.is_out_of_sight(one, draft.blueprints, world.wanted, node_id)
     )
 
 

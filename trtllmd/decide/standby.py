@@ -191,7 +191,7 @@ class _Standby:
             return "the server has yet to pass its probes"
         if any(copy.role is Role.STANDBY for copy in world.slots[self._name]):
             return "the last one is still ending"
-        if building := next(filter(self._is_building, self._replicas()), None):
+        if building := next(filter(self._is_building, self._peers()), None):
             return f"it loads after that of {building.slot}"
         # Servers go to sleep one at a time, and one that waits for that could not serve a request.
         copies = (copy for own in world.slots.values() for copy in own)
@@ -224,8 +224,14 @@ class _Standby:
         members = (one for one in self._world.actives() if one.blueprint.set_name == name)
         return [one for one in members if one.slot != self._name]
 
-    def _is_building(self, replica: CopyView) -> bool:
-        return replica.stands_aside or replica.slot in self._decision.closed
+    def _peers(self) -> list[CopyView]:
+        """Returns its replicas, and the slots on its cards, whose sleep would spoil its load."""
+        own = self._active.current.assignment.gpu_ids
+        others = (one for one in self._world.actives() if one.slot != self._name)
+        return [*self._replicas(), *(one for one in others if own & one.current.assignment.gpu_ids)]
+
+    def _is_building(self, peer: CopyView) -> bool:
+        return peer.stands_aside or peer.slot in self._decision.closed
 
     def _is_covered(self) -> bool:
         """Says whether another replica serves the slot's clients."""

@@ -36,6 +36,8 @@ class Order(Record):
     wanted: Wanted
     commit: str = ""  # Without it, the hub says which commit the revision stands for.
     downloads: bool = False
+    # With `commit`: the cache's name for the revision stood for this one when that was chosen.
+    replaces: str = ""
 
 
 class Report(Record):

@@ -80,6 +80,9 @@ def _carry_out(order: Order) -> None:
     _require_room(wanted, sum(sizes.values()))
     if order.downloads:
         _download(pin, sizes)
+        # The name in the cache is shared, so an old commit must not take it from a later one.
+        if not order.commit or cached_commit(wanted) in ("", order.replaces):
+            _write_ref(pin)
 
 
 def _refuse_files(wanted: Wanted, names: list[str]) -> tuple[str, ...]:
@@ -157,7 +160,11 @@ def _download(pin: Pin, sizes: dict[str, int]) -> None:
         hf_hub_download(
             wanted.repo, name, revision=pin.commit, cache_dir=wanted.cache, tqdm_class=Progress
         )
-    # The ref is written last, because a start with no hub takes it to mean a whole model.
+
+
+def _write_ref(pin: Pin) -> None:
+    """Names the commit in the cache. A start with no hub takes that to mean a whole model."""
+    wanted = pin.wanted
     if cached_commit(wanted) != pin.commit and os.access(wanted.folder, os.W_OK):
         ref = Path(wanted.ref_file)
         ref.parent.mkdir(parents=True, exist_ok=True)

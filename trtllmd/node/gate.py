@@ -183,7 +183,11 @@ class Gate:
             placed = self._place_again(blueprint)
             if lack := placed if isinstance(placed, str) else placed.assignment.unplaced:
                 return lack
-        return (await self.survey(blueprint))[1]
+        survey, refusal = await self.survey(blueprint)
+        if not refusal and (pin := survey.facts.hub) and not pin.is_whole:
+            way_out = f"`trtllmctl rollout {blueprint.name} --force` downloads before it stops"
+            return f"commit {pin.commit[:12]} is no longer in the cache; {way_out}"
+        return refusal
 
     async def port_obstacle(self, address: str, port: int) -> str | None:
         """Says why nothing can listen there, or returns None. Port 0 asks only about the host."""

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Protocol
 
+from trtllmd.common.record import changed
 from trtllmd.common.task_group import Tasks
 from trtllmd.common.tasks import first, in_thread, sleep_awake
 from trtllmd.common.units import format_duration
@@ -19,7 +20,7 @@ from trtllmd.runtimes.assemble.environment import inherited
 from trtllmd.slot.machine import Blocked, WaitsFor
 from trtllmd.state.eventlog import EventLog
 
-_PULL_AGAIN = 60.0
+_PAUSE_AFTER_FAILURE, _PAUSE_AFTER_SUCCESS = 60.0, 5.0
 _STALL_TIMEOUT = 4 * 3600.0  # An engine reports nothing while it fetches one large layer.
 _LOOK_EVERY = 1.0
 
@@ -45,6 +46,12 @@ class _Attempt:
         self.error: str | None = None
         self.ended: float | None = None
         self.task = tasks.spawn(self._run)
+
+    @property
+    def is_recent(self) -> bool:
+        """Says whether it is too early for another attempt that no operator has asked for."""
+        pause = _PAUSE_AFTER_FAILURE if self.error else _PAUSE_AFTER_SUCCESS
+        return self.ended is not None and time.monotonic() - self.ended < pause
 
     async def _run(self) -> None:
         pull, began = self.pull, time.monotonic()
@@ -88,8 +95,8 @@ class Pulls:
         return any(one and one.ended is None for one in attempts)
 
     def begin(self, blueprint: Blueprint) -> list[_Attempt]:
-        """Begins each pull that it needs, unless that has just failed."""
-        return [self._attempt(key, pull, _PULL_AGAIN) for key, pull in _needs(blueprint)]
+        """Begins each pull that it needs, unless that has just ended."""
+        return [self._attempt(key, pull, at_once=False) for key, pull in _needs(blueprint)]
 
     def obstacle(self, blueprint: Blueprint) -> Blocked:
         attempts = self.begin(blueprint)
@@ -102,7 +109,9 @@ class Pulls:
 
         With `newest`, it fetches the revision's latest commit in place of the slot's own.
         """
-        attempts = [self._attempt(key, pull, 0) for key, pull in _needs(blueprint, newest)]
+        attempts = [
+            self._attempt(key, pull, at_once=True) for key, pull in _needs(blueprint, newest)
+        ]
         waiter = asyncio.current_task()
         for attempt in attempts:
             attempt.waiters.add(waiter)
@@ -116,12 +125,12 @@ class Pulls:
             for attempt in attempts:
                 attempt.waiters.discard(waiter)
 
-    def _attempt(self, key: Hashable, pull: Pull, pause: float) -> _Attempt:
+    def _attempt(self, key: Hashable, pull: Pull, *, at_once: bool) -> _Attempt:
         def is_planned() -> bool:
             return any(key in dict(_needs(one)) for one in self._plan.wanted().values())
 
         last = self._attempts.get(key)
-        if last and (last.ended is None or time.monotonic() - last.ended < pause):
+        if last and (last.ended is None or (last.is_recent and not at_once)):
             return last
         self._attempts[key] = _Attempt(pull, is_planned, self._events, self._tasks)
         return self._attempts[key]
@@ -135,6 +144,7 @@ def _needs(blueprint: Blueprint, newest: bool = False) -> Iterator[tuple[Hashabl
         yield (engine.argv, container.image.name), ImagePull(engine, container.image.name)
     source = (blueprint.needs_model or newest) and hub_source(blueprint.runtime(), os.environ)
     if source:
-        wanted, commit = (pin.wanted, pin.commit) if pin and not newest else (source.wanted, "")
-        order = Order(wanted=wanted, commit=commit, downloads=True)
+        order = Order(wanted=source.wanted, downloads=True)
+        if pin and not newest:
+            order = changed(order, wanted=pin.wanted, commit=pin.commit, replaces=pin.cached_commit)
         yield order, HubCall(order, source.read_env)

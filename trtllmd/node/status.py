@@ -90,11 +90,14 @@ class NodeStatus:
     def drift(self, slot: str) -> str | None:
         why = self._plan.drift.get(slot)
         link, change = self._drift.link(slot), self._drift.change(slot)
-        if why is None and link:
-            return f"{link}; `trtllmctl rollout {self._slots[slot].blueprint.set_name}` follows it"
-        if why is None and change:
-            return f"{change}; `trtllmctl reload` applies that"
-        return why and f"{_DRIFT}: {why}"
+        if why or not (link or change):
+            return why and f"{_DRIFT}: {why}"
+        name = self._slots[slot].blueprint.set_name
+        if link:
+            return f"{link}; `trtllmctl rollout {name}` follows it"
+        if any(name in held.digests for held in self._plan.held_out):
+            return f"{change}; if that is held out, only `trtllmctl rollout {name}` applies it"
+        return f"{change}; `trtllmctl reload` applies that"
 
     def containment(self, slot: Slot | None = None) -> str:
         launch = slot.launch if slot else None

@@ -77,6 +77,10 @@ class ContainerLook:
             if follow_tag or not engine.kind:
                 engine = _recent(argv, self._engine.facts, _ENGINE_MAX_AGE)
             found = self._engine.image(name, pinned)
+            if image.id and not (found.id or pinned) and self._engine.image(name, image.id).id:
+                message = f"{name} is no longer on this host, so the slot keeps the image it has."
+                lost = Problem(message, key="container.image", severity=Severity.WARNING)
+                return engine, image, [lost]
         except EngineError as error:
             message = f"{error}. {_advice(str(error), self._engine.name)}"
             # With no image known, an engine that once answered would be asked to pull.

@@ -34,15 +34,6 @@ def pin_of(wanted: Wanted, known: Pin | None, *, follow: bool) -> Pin | None:
     return newer or cache.rechecked(known)
 
 
-def with_newest_commit(blueprint: Blueprint) -> Blueprint:
-    """Returns the blueprint with the commit that a reload would find in the cache."""
-    facts = blueprint.survey.facts
-    if not (pin := facts.hub and pin_of(facts.hub.wanted, facts.hub, follow=True)):
-        return blueprint
-    facts = changed(facts, resolved=pin.path, hub=pin)
-    return changed(blueprint, survey=changed(blueprint.survey, facts=facts))
-
-
 def stays_unpinned(running: Blueprint | None, slot: SlotSettings) -> bool:
     if running is None or running.survey.facts.resolved or _is_other_model(running, slot):
         return False

@@ -47,6 +47,8 @@ class HeldOut(Record):
     is_rollback: bool = False
     # More than its hub commit was rolled back, so no push to the hub lets it in.
     with_any_commit: bool = False
+    # These leave out the image and commit, which an engine or hub that is down can't name.
+    config_digests: dict[str, str] = {}
 
 
 class NodeState(Stored):

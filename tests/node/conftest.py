@@ -74,6 +74,9 @@ def faults(sim):
             self.size = 2 * GIB if self.is_asleep else self.awake
             return (500, "") if fault else (200, "")
 
-    sim.backend.new_group = Sleepy
+    # A process with no resources is the gateway's.
+    sim.backend.new_group = lambda spec, *more: (Sleepy if spec.resources else LlmGroup)(
+        spec, *more
+    )
     yield faults
     assert overs == []

@@ -6,7 +6,7 @@ import pytest
 
 from tests.llm.random_llama import write_model
 from tests.support.memory_llm import LlmGroup, llm
-from tests.support.scenes import running
+from tests.support.scenes import by_hand, running
 from trtllmd.common.errors import ConfigError
 
 OWN = "org/name"
@@ -144,3 +144,18 @@ def test_an_adapter_that_moves_to_a_broken_slot_stays_with_its_old_one(sim):
     assert sim.reload({"a": server(), "b": server("--exit=1", *NAMED, *adapter)}).error
     sim.sleep(5)
     assert fate(sim, "sql") == "a"
+
+
+def test_headers_that_a_suspended_sleeper_would_turn_away_are_refused(sim, faults):
+    def sleeper(key):
+        health = {"headers": {"Authorization": f"Bearer {key}"}} if key else {}
+        flags = "--api-key=sk-right-1111", "--lists"
+        return {"a": server(*flags, on_demand={"sleep": "server"}, health=health)}
+
+    sim.start(sleeper(None))
+    assert by_hand(sim, "a", True).ok and by_hand(sim, "a", False).ok
+    asked = sim.group("a").asked = []
+    with pytest.raises(ConfigError, match="a answers 401 to /v1/models"):
+        sim.reload(sleeper("${KEY}"))
+    assert sim.reload(sleeper("sk-right-1111")).error is None
+    assert sim.state("a") == "sleeping" and "/health" not in asked

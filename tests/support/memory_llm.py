@@ -134,6 +134,8 @@ class LlmGroup(MemoryGroup):
             return 401, f"the key is not {key}"
         if path == "/health":
             return (503 if self.dead_engine else 200), ""
+        if path == "/v1/models" and "lists" in self.flags:
+            return 200, '{"data": []}'
         if path == "/version":
             return 200, json.dumps({"version": self.flags.get("version", "0.36.0")})
         if path == "/checkpoint/status":

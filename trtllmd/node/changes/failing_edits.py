@@ -31,20 +31,25 @@ async def failing_edit(slot: Slot, new: Blueprint) -> Problem | None:
     if new.settings.start_timeout < load <= old.settings.start_timeout:
         message = f"{slot.name} took {format_duration(load)} to load, so its next start would fail."
         return Problem(f"{message} Allow more.", key="start_timeout", slot=slot.name)
-    if health is None or slot.phase is not Phase.READY:
+    if health is None or slot.phase not in (Phase.READY, Phase.SUSPENDED):
         return None
     new, client = new.in_place_of(old), health.client
-    return await _wrong_headers(launch, client, new) or await _wrong_path(launch, client, new)
+    if slot.phase is Phase.SUSPENDED:  # A health route may generate, which a sleeper can't.
+        return await _wrong_headers(launch, client, new, None)
+    problem = await _wrong_headers(launch, client, new, launch.spec.probes.ready_path)
+    return problem or await _wrong_path(launch, client, new)
 
 
-async def _wrong_headers(launch: Launch, client: ServerClient, new: Blueprint) -> Problem | None:
+async def _wrong_headers(
+    launch: Launch, client: ServerClient, new: Blueprint, route: str | None
+) -> Problem | None:
     """Finds new headers that the server turns away, where it takes the present ones."""
     headers = new.settings.health.headers
     if headers == launch.record.blueprint.settings.health.headers:
         return None
     # A health route often needs no key, while the list of models does.
     listing = list_path(launch.spec) if new.settings.gateway_names else None
-    for path in filter(None, (launch.spec.probes.ready_path, listing)):
+    for path in filter(None, (route, listing)):
         reply = await client.try_with(headers, path, _TIMEOUT)
         if reply.status in _DENIED and (await client.ask(path, _TIMEOUT)).ok:
             message = f"with these, {new.name} answers {reply.status} to {printable(path)}. "

@@ -292,7 +292,8 @@ def test_the_gateway_opens_with_the_sound_lines_of_a_bad_keys_file(node):
     gateway = Gateway(node)
     gateway.set_keys(alice="sk-alices-key", bob="sk-bobs-key")
     gateway.start({"chat": upstream.slot("chat")})
-    (node.folder / "keys").write_text("alice=sk-alices-key\ncarol sk-carols-key\n")
+    text = "# for José\nalice=sk-alices-key\ncarol sk-carols-key\njosé=sk-josés-key\n"
+    (node.folder / "keys").write_text(text, encoding="latin-1")
     assert REFUSED in boot(node)
     gateway.wait()
     for name, status in (("alice", 200), ("bob", 401), ("carol", 401)):
@@ -305,7 +306,8 @@ def test_the_gateway_stays_closed_without_its_keys_file(node):
     gateway.set_keys(alice="sk-alices-key")
     gateway.start({"chat": upstream.slot("chat")})
     (node.folder / "keys").unlink()
-    assert REFUSED in boot(node) and "the gateway stays closed" in node.output()
+    assert REFUSED in boot(node)
+    assert "the gateway stays closed" in " ".join(node.ctl("status").stdout.split())
     pid = node.wait_state("chat", "ready")["pid"]
     with pytest.raises(ConnectionRefusedError):
         gateway.ask("GET", "/health")
@@ -328,3 +330,13 @@ def test_at_a_terminal_or_with_another_file_a_bad_config_is_still_refused(node):
         assert b"runtme" in terminal.read(4096)
     node.config = node.config.rename(node.folder / "other.toml")
     assert node.trtllmd("run").returncode == 2
+
+
+def test_a_byte_that_is_not_utf_8_in_a_comment_costs_no_slot(node):
+    (env := node.folder / "env").write_text(f"HF_TOKEN={TOKEN}\n")
+    node.run({"a": server.slot(env={"API_KEY": KEY}, env_file="env")})
+    for file in (env, node.config):
+        file.write_bytes(file.read_bytes() + "# for José\n".encode("latin-1"))
+    assert REFUSED in boot(node)
+    node.wait_state("a", "ready")
+    assert (info(node, "a")["env"]["API_KEY"], info(node, "a")["env"]["HF_TOKEN"]) == (KEY, TOKEN)

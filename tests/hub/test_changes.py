@@ -237,7 +237,7 @@ def prune(sim, commit):
 
 def test_a_restart_stops_no_server_whose_commit_was_pruned(sim, hub, first):
     prune(sim, first)
-    with pytest.raises(Refused, match=r"no longer in the cache; `trtllmctl rollout a --force`"):
+    with pytest.raises(Refused, match=f"no longer in .* org/name --revision {first}"):
         sim.act("restart", "a")
     assert (sim.state("a"), len(sim.groups("a"))) == ("ready", 1)
     assert sim.wait(sim.node.reloader.reload(0, only="a", force=True)).error is None
@@ -267,3 +267,26 @@ def test_a_reload_while_the_hub_is_down_ends_no_rollback(sim, hub, first):
         assert (sim.reload().error, loaded(sim)) == (None, first)
     assert "held out" in sim.shown("a")["drift"]
     assert (sim.wait(sim.node.reloader.reload(0, only="a")).error, loaded(sim)) == (None, newer)
+
+
+@pytest.mark.parametrize("meanwhile", ["fetched", "pruned"])
+def test_no_other_commit_brings_in_weights_that_were_rolled_back(sim, hub, first, meanwhile):
+    bad = second(hub)
+    assert sim.reload().error is None and sim.rollback("a").error is None
+    same = hub.push("org/name", CHECKPOINT | {"model.safetensors": "second", "LICENSE": "MIT"})
+    folder = sim.folder / "hf/hub/models--org--name"
+    if meanwhile == "fetched":
+        shutil.copytree(folder / "snapshots" / bad, folder / "snapshots" / same, symlinks=True)
+        (folder / "refs/main").write_text(same)
+    else:
+        prune(sim, bad)
+    assert (sim.reload().error, loaded(sim)) == (None, first)
+    assert "held out" in sim.shown("a")["drift"]
+
+
+def test_a_pruned_commit_that_the_hub_has_lost_too_is_named(sim, hub, first):
+    second(hub)
+    prune(sim, first)
+    del hub.commits["org/name", first]
+    sim.group("a").exit(1)
+    sim.until(lambda: f"no longer has commit {first[:12]}" in (sim.shown("a")["reason"] or ""))

@@ -523,5 +523,13 @@ def test_too_short_a_health_timeout_costs_no_server(sim, then, timeout, is_kept)
     assert sim.reload(web("--lag=2", health={"timeout": timeout})).error is None
     assert untouched(sim, "web")
     sim.reboot() if then == "boot" else sim.group("web").exit(1)
-    sim.sleep(2000)
+    sim.sleep(100)
     assert (sim.state("web"), sim.shown("web")["drift"] is None) == ("ready", is_kept)
+
+
+def test_a_new_version_with_too_short_a_health_timeout_goes_back_and_says_so(sim):
+    run(sim, web("--v=1", "--lag=2"))
+    began = time.monotonic()
+    error = sim.reload(web("--v=2", "--lag=2", health={"timeout": "1s"})).error
+    assert "its new health.timeout is 1s" in error and time.monotonic() - began < 100
+    assert (sim.state("web"), running(sim, "web")) == ("ready", ["1"])

@@ -217,7 +217,7 @@ def test_attempts_that_cost_the_server_back_off_across_its_restarts(sim, driver)
     begin(sim)
     sim.sleep(3600)
     assert len(sim.groups("web")) < 12 and behind(sim) == ["1"]
-    assert standby(sim)[1].startswith("the last server did not survive its sleep; the next")
+    assert standby(sim)[1].startswith("the last server ended while it was asleep; the next")
     driver.clear()
     sim.act("restart", "web")
     assert until_standby(sim) < QUIET + LOAD + 5

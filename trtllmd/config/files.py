@@ -25,7 +25,7 @@ def refusal(path: str, message: str, line: int = 0) -> ConfigError:
     return ConfigError([Problem(message, printable(path), line)])
 
 
-def read_text(path: str, *, pipes: bool = False) -> str:
+def read_text(path: str, *, pipes: bool = False, errors: str = "strict") -> str:
     """Returns the file's text, with plain newlines for line ends. Raises ConfigError."""
     try:
         # Opening a FIFO blocks and opening a device can act on it, so look first.
@@ -40,7 +40,12 @@ def read_text(path: str, *, pipes: bool = False) -> str:
         raise refusal(path, f"can't be read: {error.strerror}.{advice}") from None
     except ValueError:
         raise refusal(path, "is not a possible file name.") from None
-    return decode(data, path)
+    return decode(data, path, errors)
+
+
+def read_what_is_text(path: str) -> str:
+    """Reads a file so that a byte that is not UTF-8 spoils only the value that holds it."""
+    return read_text(path, errors="surrogateescape")
 
 
 def reader(read: Callable[[str], T]) -> Callable[[str], T | ConfigError | Hung]:
@@ -62,11 +67,11 @@ def reader(read: Callable[[str], T]) -> Callable[[str], T | ConfigError | Hung]:
     return attempt
 
 
-def decode(data: bytes, path: str) -> str:
+def decode(data: bytes, path: str, errors: str = "strict") -> str:
     if len(data) > MAX_BYTES:
         raise refusal(path, f"is larger than {format_size(MAX_BYTES)}, which is the limit.")
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors=errors).read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise refusal(path, "is not UTF-8. Save it as UTF-8.", line) from None

@@ -12,7 +12,7 @@ from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.record import changed
 from trtllmd.config.document import Document
 from trtllmd.config.env_file import read_env_file, sound_assignments
-from trtllmd.config.files import read_text, refusal
+from trtllmd.config.files import read_text, read_what_is_text, refusal
 from trtllmd.config.settings import GATEWAY_KEYS, GatewaySettings
 from trtllmd.config.tables import TableReader, is_sound
 
@@ -54,7 +54,8 @@ def with_todays_files(gateway: GatewaySettings) -> GatewaySettings:
     keys_file, certificate = gateway.keys_file, gateway.certificate
     if keys_file:
         names: dict[str, str] = {}
-        for name, key in sound_assignments(Call(keys_file, partial(read_text, keys_file)).result()):
+        text = Call(keys_file, partial(read_what_is_text, keys_file)).result()
+        for name, key in sound_assignments(text):
             with suppress(ConfigError):
                 names = _by_digest({name: key}, keys_file) | names
         gateway = changed(gateway, key_names=names)

@@ -17,7 +17,7 @@ from trtllmd.common.folders import default_folder
 from trtllmd.common.record import changed
 from trtllmd.common.redact import secrets_in
 from trtllmd.config.env_file import parse_env, sound_assignments
-from trtllmd.config.files import read_text, reader
+from trtllmd.config.files import read_what_is_text, reader
 from trtllmd.config.gateway import with_todays_files
 from trtllmd.config.kinds import as_path
 from trtllmd.config.load import Config, config_of
@@ -95,7 +95,7 @@ def _variables(stored: Fallback, salt: str) -> Iterator[tuple[str, dict[str, str
     A bad line is skipped only if every variable that the slot had is still there, so that no
     server starts without its key.
     """
-    read = reader(read_text)
+    read = reader(read_what_is_text)
     for name, slot in stored.slots.items():
         text = read(slot.env_file) if slot.env_file else ""
         if not isinstance(text, str):
@@ -121,6 +121,6 @@ def _by_digest(secrets: Iterable[str], salt: str) -> dict[str, str]:
 
 
 def _words_in(*paths: str) -> Iterator[str]:
-    for text in map(reader(read_text), paths):
+    for text in map(reader(read_what_is_text), paths):
         if isinstance(text, str):
             yield from words_of(text)

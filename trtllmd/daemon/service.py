@@ -179,6 +179,8 @@ class Daemon:
         node.begin(start.from_file)
         for warning in start.found.warnings:
             node.warnings.add(warning)
+        for warning in start.warnings:
+            node.reloader.warn_until_reload(printable(node.secrets.redact(warning)))
         for key in FOLDER_KEYS:
             on_sound = partial(self._on_folder_sound, key)
             keep = partial(self._folders.keep, key, node.warnings, on_sound)

@@ -39,6 +39,8 @@ class Start:
     # The groups of an earlier run were found, so the config on disk comes in as a reload.
     reload: bool = False
     notes: list[str] = field(default_factory=list)
+    # These say what could not be as it was. `status` shows them until the next reload.
+    warnings: list[str] = field(default_factory=list)
     absent: dict[str, Problem] = field(default_factory=dict)  # by slot, what it will wait for
     lacks_haproxy: bool = False
     # If this has any problems, they are those of the file, and `config` is the fallback.
@@ -108,9 +110,10 @@ def _unless_it_costs_servers(start: Start, config: Config) -> Start:
 def _from_fallback(
     stored: Fallback, found: Recovered, refusal: tuple[Problem, ...], known: Inventory | None = None
 ) -> Start:
-    config, notes = fallback.restore(stored, found.state)
+    config, left_out = fallback.restore(stored, found.state)
     start = _from_disk(config, found, known, refusal)
-    return replace(start, notes=[*map(str, refusal[1:]), *notes, *start.notes])
+    notes = [*map(str, refusal[1:]), *start.notes]
+    return replace(start, notes=notes, warnings=[*left_out, *start.warnings])
 
 
 def occupy(start: Start, folders: Folders, *, is_first: bool) -> Start:
@@ -185,12 +188,13 @@ def _from_disk(
         warning=f"{_REFUSED}: {refusal[0]}" if refusal else "",
         was_refused=bool(refusal),
     )
-    in_force, notes = LastGood(config.path, in_force, found).plan()
+    in_force, warnings = LastGood(config.path, in_force, found).plan()
     return Start(
         in_force,
         found,
         config,
-        notes=[*dict.fromkeys(map(str, plan.problems)), *notes],
+        notes=[*dict.fromkeys(map(str, plan.problems))],
+        warnings=warnings,
         absent={
             problem.slot: replace(problem, message=redact(problem.message))
             for problem in reversed(plan.problems)

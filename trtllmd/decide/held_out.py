@@ -61,8 +61,9 @@ def _terms(held: HeldOut, one: Blueprint, node_id: str, *, resolved: bool) -> ob
         masked = version_of(one, (), node_id)
         settings, ignored = changed(masked.settings, name=""), IN_PLACE
         files = [masked.files, masked.plain_env_digest]
-    has_any_commit = survey.facts.hub and (held.with_any_commit or not resolved)
-    model = None if has_any_commit else survey.facts.resolved
+    model = survey.facts.resolved
+    if pin := survey.facts.hub:
+        model = None if held.with_any_commit or not resolved else pin.content or model
     image = survey.container.image.id if survey.container and resolved else None
     # Without the defaults, a release that adds a key does not make it another version.
     keys = settings.model_dump(exclude_defaults=True, exclude=ignored)

@@ -110,6 +110,15 @@ def wrong_route(path: str, status: int | None, former: str) -> Failure:
     )
 
 
+def slow_route(path: str, seconds: float, timeout: float) -> Failure:
+    return Failure(
+        id="slow-route",
+        cause=f"it takes {format_duration(round(seconds, 2))} to answer {path}, and its new "
+        f"health.timeout is {format_duration(timeout)}",
+        advice="Raise health.timeout, or remove it.",
+    )
+
+
 def rank_gone(rank: int) -> Failure:
     return Failure(
         id=RANK_GONE,

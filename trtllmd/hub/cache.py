@@ -1,7 +1,9 @@
 """Reads the hub's cache as its clients lay it out. It deletes nothing, and every call blocks."""
 
+import hashlib
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 
 from trtllmd.common.record import changed
@@ -29,7 +31,12 @@ def cached_pin(wanted: Wanted) -> Pin | None:
     names = (os.path.relpath(path, snapshot) for path in paths if os.path.exists(path))
     if not (files := files_to_load(wanted, names)):
         return None
-    return Pin(wanted=wanted, commit=commit, files=files, is_whole=True, cached_commit=commit)
+    return rechecked(Pin(wanted=wanted, commit=commit, files=files, cached_commit=commit))
+
+
+def content_of(blobs: Mapping[str, str]) -> str:
+    """Returns the digest of files, given with the names of their blobs, which are their hashes."""
+    return hashlib.sha256(repr(sorted(blobs.items())).encode()).hexdigest()[:16]
 
 
 def missing_files(pin: Pin) -> list[str]:
@@ -37,8 +44,15 @@ def missing_files(pin: Pin) -> list[str]:
 
 
 def rechecked(pin: Pin) -> Pin:
-    """Returns the pin with `is_whole` up to date: a download may have ended, or a file gone."""
-    return changed(pin, is_whole=not missing_files(pin))
+    """Returns the pin as the cache has it now: a download may have ended, or a file gone."""
+    if missing_files(pin):
+        return changed(pin, is_whole=False)
+    try:
+        links = {name: os.readlink(os.path.join(pin.snapshot, name)) for name in pin.files}
+    except OSError:  # A cache that was copied, or is on a disk without links, has no blobs.
+        return changed(pin, is_whole=True, content="")
+    blobs = {name: os.path.basename(link) for name, link in links.items()}
+    return changed(pin, is_whole=True, content=content_of(blobs))
 
 
 def newer_commit(pin: Pin) -> str | None:

@@ -13,6 +13,7 @@ from trtllmd.hub.facts import Wanted
 _PART = re.compile(r"-\d{5}-of-(\d{5,6})(?=\.\w+$)")
 _UNLOADED = re.compile(
     r"^(original|metal|onnx|openvino|coreml)/|(^|/)(\.|checkpoint-\d+/)"
+    r"|(^|/)(LICEN[CS]E|NOTICE)(\.txt)?$"
     r"|(^|/)(optimizer|scheduler|rng_state\w*|training_args)\.(pt|pth|bin)$"
     r"|\.(gguf|onnx|onnx_data|h5|msgpack|ot|tflite|nemo|ckpt|md|pdf|png|jpe?g|gif|mp4|zip)$",
     re.IGNORECASE,

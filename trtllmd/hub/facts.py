@@ -34,6 +34,8 @@ class Pin(Record):
     is_whole: bool = False  # The cache has all of them.
     # The cache's name for the revision stood for this commit, which may be an older one.
     cached_commit: str = ""
+    # Commits with the same files to load have the same digest. It is empty if that is not known.
+    content: str = ""
 
     @property
     def snapshot(self) -> str:

@@ -17,9 +17,17 @@ from huggingface_hub import HfApi, errors, get_hf_file_metadata, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
+from trtllmd.common.record import changed
 from trtllmd.common.text import shorten
 from trtllmd.common.units import format_size
-from trtllmd.hub.cache import COMMIT, cached_commit, cached_pin, missing_files, rechecked
+from trtllmd.hub.cache import (
+    COMMIT,
+    cached_commit,
+    cached_pin,
+    content_of,
+    missing_files,
+    rechecked,
+)
 from trtllmd.hub.choose import files_to_load
 from trtllmd.hub.client import HubError, Order, Report
 from trtllmd.hub.facts import Pin, Wanted
@@ -40,7 +48,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 1
     except Exception as error:
-        trouble = _explained(error, order.wanted)
+        trouble = _explained(error, order)
         _report(Report(error=str(trouble), is_refusal=trouble.is_refusal))
     return 0
 
@@ -68,8 +76,12 @@ def _carry_out(order: Order) -> None:
         Pin(wanted=wanted, commit=commit, files=files, cached_commit=cached_commit(wanted))
     )
     listed = {} if pin.is_whole else _listing(api, pin)
-    if listed and not order.commit:
-        pin = _cached_equal(pin, listed) or pin
+    if listed:
+        blobs = {name: _blob(listed[name]) for name in files if name in listed}
+        pin = changed(pin, content=content_of(blobs))
+        # An edit of a README, or a new quantization, is no reason to restart a server.
+        if not order.commit and (old := cached_pin(wanted)) and old.content == pin.content:
+            pin = old
     missing = missing_files(pin)
     if missing and info.gated:  # Anyone may list a gated model's files.
         get_hf_file_metadata(hf_hub_url(wanted.repo, missing[-1], revision=commit))
@@ -99,25 +111,13 @@ def _listing(api: HfApi, pin: Pin) -> dict[str, RepoFile]:
     return {one.path: one for one in tree if isinstance(one, RepoFile)}
 
 
-def _blob(wanted: Wanted, file: RepoFile) -> Path:
-    return Path(wanted.folder, "blobs", file.lfs.sha256 if file.lfs else file.blob_id)
-
-
-def _cached_equal(pin: Pin, listed: dict[str, RepoFile]) -> Pin | None:
-    """Returns the commit in the cache, if the server would load the very same files from it.
-
-    So an edit of a README, or a new quantization, restarts no server and ends no rollback.
-    """
-    old = cached_pin(pin.wanted)
-    if old is None or old.files != pin.files or not listed.keys() >= set(pin.files):
-        return None
-    pairs = ((Path(old.snapshot, name), _blob(pin.wanted, listed[name])) for name in pin.files)
-    return old if all(have.resolve() == need.resolve() for have, need in pairs) else None
+def _blob(file: RepoFile) -> str:
+    return file.lfs.sha256 if file.lfs else file.blob_id
 
 
 def _size_to_fetch(wanted: Wanted, file: RepoFile | None) -> int:
     """Returns the file's bytes, or 0 if an earlier commit had it too."""
-    return file.size if file and not _blob(wanted, file).exists() else 0
+    return file.size if file and not Path(wanted.folder, "blobs", _blob(file)).exists() else 0
 
 
 def _nearest_folder(wanted: Wanted) -> Path:
@@ -173,8 +173,8 @@ def _write_ref(pin: Pin) -> None:
         draft.replace(ref)
 
 
-def _explained(error: BaseException, wanted: Wanted) -> HubError:
-    repo = wanted.repo
+def _explained(error: BaseException, order: Order) -> HubError:
+    wanted, repo = order.wanted, order.wanted.repo
     match error:
         case HubError():
             return error
@@ -182,13 +182,15 @@ def _explained(error: BaseException, wanted: Wanted) -> HubError:
             cause = f"{repo} is gated. Accept its terms on the hub, and {_TOKEN}"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             cause = f"the hub has no model {repo}. Correct the id; if it is private, {_TOKEN}"
+        case errors.RevisionNotFoundError() if order.commit:
+            cause = f"{repo} no longer has commit {order.commit[:12]}. `rollout` takes its newest"
         case errors.RevisionNotFoundError():
             cause = f"{repo} has no revision {wanted.revision}. Name a branch, a tag or a commit"
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             cause = f"the hub answers {error.response.status_code} for {repo}. Check the id, and "
             cause += f"{_TOKEN}, with a token that may read it"
         case errors.LocalEntryNotFoundError() if error.__cause__:
-            return _explained(error.__cause__, wanted)
+            return _explained(error.__cause__, order)
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return _disk_is_full(f"{wanted.cache} has no room for {repo}")
         case _:

@@ -185,8 +185,8 @@ class Gate:
                 return lack
         survey, refusal = await self.survey(blueprint)
         if not refusal and (pin := survey.facts.hub) and not pin.is_whole:
-            way_out = f"`trtllmctl rollout {blueprint.name} --force` downloads before it stops"
-            return f"commit {pin.commit[:12]} is no longer in the cache; {way_out}"
+            way_out = f"`hf download {pin.wanted.repo} --revision {pin.commit}` fetches it"
+            return f"its commit is no longer in {pin.wanted.cache}; {way_out}"
         return refusal
 
     async def port_obstacle(self, address: str, port: int) -> str | None:

@@ -157,7 +157,7 @@ class Node:
                 users.describe_use,
                 memory.neighbours_over,
             ),
-            new_checker=partial(HealthChecker, prober, config, secrets.redact, plan.former_route),
+            new_checker=partial(HealthChecker, prober, config, secrets.redact, plan.last_good),
             withdraw=fronts.withdraw,
             sleeper=sleepers,
             must_infer=lambda blueprint: self.versions.must_infer(blueprint),

@@ -59,12 +59,10 @@ class PlanInForce:
         goal = self.goal_of(slot)
         return goal.aim[slot] if goal else self.blueprints.get(slot)
 
-    def former_route(self, new: Blueprint) -> str | None:
-        """Returns the health route of the slot's last good version, if it now tries another."""
-        goal = self.goal_of(new.name)
-        good = goal.good[new.name] if goal and goal.has_served else None
-        path = good.spec().probes.ready_path if good else None
-        return None if path == new.spec().probes.ready_path else path
+    def last_good(self, slot: str) -> Blueprint | None:
+        """Returns the version that the slot would go back to, if one has served."""
+        goal = self.goal_of(slot)
+        return goal.good[slot] if goal and goal.has_served else None
 
     def wanted(self) -> dict[str, Blueprint]:
         return wanted_plan(self.blueprints, self.goals.values())

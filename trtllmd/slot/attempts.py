@@ -47,7 +47,7 @@ class Attempts:
 
     def note_lost_server(self, now: float) -> None:
         self.has_cost_server = True
-        self.note_setback("the last server did not survive its sleep", now)
+        self.note_setback("the last server ended while it was asleep", now)
 
     def note_serving(self) -> None:
         self.has_cost_server = False

@@ -56,7 +56,8 @@ class Reloader:
         self._drafts, self._goals, self._outcomes = drafts, goals, outcomes
         self._reconciler, self._events, self._warnings = reconciler, events, warnings
         self._tasks = tasks
-        self._unapplied: list[str] = []  # These are the warnings of `note_unapplied`.
+        self._until_reload: list[str] = []  # The next reload of the whole file ends these warnings.
+        self._has_unapplied = False
         self._listeners: list[Callable[[NodeSettings], None]] = []
         # Commands read the disk side by side. These keep a slow one from undoing a later one.
         self._clock, self._last_reload = itertools.count(1), 0
@@ -69,14 +70,18 @@ class Reloader:
     @property
     def was_refused(self) -> bool:
         """Says whether the config on disk, or a part of its [node], could not be applied."""
-        return self._plan.was_refused or bool(self._unapplied)
+        return self._plan.was_refused or self._has_unapplied
 
     def note_unapplied(self, warning: str) -> None:
         """Warns of a part of [node] that this daemon could not open, until a reload has done so.
 
         This is not stored, as the next daemon tries for itself.
         """
-        self._unapplied.append(warning)
+        self._has_unapplied = True
+        self.warn_until_reload(warning)
+
+    def warn_until_reload(self, warning: str) -> None:
+        self._until_reload.append(warning)
         self._warnings.add(warning)
 
     async def require_changeable(self) -> None:
@@ -237,8 +242,9 @@ class Reloader:
                 listener(on_disk.config.node)
             self._config.replace(on_disk.config.node, on_disk.signatures)
             self._gpus.configure(on_disk.inventory)
-            while self._unapplied:
-                self._warnings.clear(self._unapplied.pop())
+            self._has_unapplied = False
+            while self._until_reload:
+                self._warnings.clear(self._until_reload.pop())
         self._plan.set_warning("")
         self._warnings.clear(RELOAD_TOPIC)
         self._plan.note_origins(on_disk.config)

@@ -59,7 +59,7 @@ class HealthChecker:
         prober: Prober,
         config: LiveConfig,
         redact: Callable[[str], str],
-        former_route: Callable[[Blueprint], str | None],
+        last_good: Callable[[str], Blueprint | None],
         launch: Launch,
         feed: Callable[[Input], None],
         fail: Callable[[Failure], None],
@@ -69,7 +69,7 @@ class HealthChecker:
         self._on_first_inference, self._complaints = on_first_inference, Complaints(feed)
         self._config, self._launch, self._feed, self._fail = config, launch, feed, fail
         self.client, self._announce = ServerClient(prober, launch), announce
-        self.metrics, self._former_route = ServerMetrics(self.client, launch), former_route
+        self.metrics, self._last_good = ServerMetrics(self.client, launch), last_good
         self._gentle = GentleClient(self.client, self.metrics, launch)
         self.processes = ProcessWatch(
             launch, self.client, self._complaints, self.is_down, fail, announce
@@ -124,14 +124,14 @@ class HealthChecker:
         self.notices[key] = replace(first_seen, count=first_seen.count + 1, time=time.time())
 
     async def await_ready(self) -> bool:
-        """Returns False if the group never ran, has lost a rank or a worker, or lacks its route."""
+        """Returns False if the group never ran, has lost a process, or can't pass its check."""
 
         async def watch(loss: Callable[[Launch], Awaitable[Failure]]) -> None:
             self._fail(await loss(self._launch))
 
         async def answers() -> bool:
             outcome = await await_ready(
-                self._launch, self.client, self._former_route, lambda why: self._feed(Faltered(why))
+                self._launch, self.client, self._last_good, lambda why: self._feed(Faltered(why))
             )
             if isinstance(outcome, Failure):
                 self._fail(outcome)

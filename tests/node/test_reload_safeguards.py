@@ -533,3 +533,15 @@ def test_a_new_version_with_too_short_a_health_timeout_goes_back_and_says_so(sim
     error = sim.reload(web("--v=2", "--lag=2", health={"timeout": "1s"})).error
     assert "its new health.timeout is 1s" in error and time.monotonic() - began < 100
     assert (sim.state("web"), running(sim, "web")) == ("ready", ["1"])
+
+
+@pytest.mark.parametrize(("expect", "version"), [("nonsense", "1"), ("{}", "2")])
+def test_a_probe_that_has_never_passed_is_no_part_of_the_way_back(sim, expect, version):
+    run(sim, web("--v=1"), virtual_gpus=1)
+    health = {"inference": {"path": "/infer", "expect": expect}}
+    assert sim.reload(web("--v=1", health=health)).error is None
+    assert untouched(sim, "web") and bool(sim.node.plan.goals) == (expect == "nonsense")
+    assert "fails too" not in (sim.reload(web("--v=2", health=health)).error or "")
+    sim.sleep(600)
+    assert (sim.state("web"), running(sim, "web")) == ("ready", [version])
+    assert sim.shown("web")["warnings"] == []

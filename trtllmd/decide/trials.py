@@ -94,8 +94,8 @@ def _has_passed_test(copy: CopyView, goal: Goal) -> bool:
     if copy.proof.rejects_probe:
         # A probe that the last good version rejected too is no reason to go back to that.
         return before == now and only_edits_checks(goal)
-    awaits_route = copy.has_unproven_route and is_stricter("liveness", before, now)
-    return copy.proof.has_passed and not awaits_route
+    awaits_probe = any(is_stricter(kind, before, now) for kind in copy.unproven_probes)
+    return copy.proof.has_passed and not awaits_probe
 
 
 def _is_at_hand(version: Blueprint) -> bool:

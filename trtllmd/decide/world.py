@@ -11,6 +11,7 @@ from trtllmd.config.settings import NodeSettings
 from trtllmd.decide.demand import Demand
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context
+from trtllmd.plan.probe_terms import ProbeKind
 from trtllmd.slot.attempts import Attempts
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import ENDING, PREPARING, SERVING, Lifecycle, Phase
@@ -30,7 +31,7 @@ class CopyView:
     fits_aim: bool  # It could take what its goal aims at without a restart.
     requests: int | None  # This counts its requests from a front. It is None while more may come.
     is_pulling: bool = False  # Its image or model is on its way.
-    has_unproven_route: bool = False  # Its health route was edited, and has not answered since.
+    unproven_probes: Collection[ProbeKind] = ()  # These were edited, and have not passed since.
     keeps_card: bool = False  # It is loading on a shared card, and gives way to no one.
     stands_aside: bool = False  # It is the active one, and sleeps for another copy of its slot.
     borrows_gpus: bool = False  # It is a further copy that needs the active one to be asleep.

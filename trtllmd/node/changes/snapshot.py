@@ -100,7 +100,7 @@ class Snapshots:
             borrows_gpus=copy.borrows_gpus,
             left=copy.left,
             needs_beside_sleeper=kept.needs_beside_sleeper if kept else {},
-            has_unproven_route=bool(copy.launch and "liveness" in copy.launch.unproven_probes),
+            unproven_probes=copy.launch.unproven_probes if copy.launch else (),
             keeps_card=self._cards.keeps_card(copy),
             is_pulling=copy.blueprint.needs_pull and self._pulls.is_pulling_for(copy.blueprint),
             requests=self._fronts.requests_of(copy.launch) if copy.launch else 0,

@@ -141,7 +141,8 @@ class Probe:
         asked = f"{request.path} of engine {request.engine}" if request.engine else request.path
         said = "" if verdict is Verdict.PASSED else f"{asked} {self._describe(attempt)}"
         if verdict is Verdict.REJECTED:
-            key = "health.path" if self.kind == "liveness" else "health.inference"
+            route_key = "health.timeout" if reply.timed_out else "health.path"
+            key = route_key if self.kind == "liveness" else "health.inference"
             step = (
                 "give its key in health.headers" if reply.status in (401, 403) else f"correct {key}"
             )

@@ -7,6 +7,7 @@ import pytest
 from tests.llm.random_llama import write_model
 from tests.support.memory_llm import LlmGroup, llm
 from tests.support.scenes import by_hand, running
+from trtllmd.api.views import DaemonFacts, Views
 from trtllmd.common.errors import ConfigError
 
 OWN = "org/name"
@@ -25,6 +26,11 @@ def server(*flags, **settings):
 def start(sim, slots, **node):
     sim.run(slots, **node)
     sim.sleep(5)
+
+
+def notes(sim, report):
+    """Returns all the notes of the report, as the API gives them."""
+    return Views(sim.node, DaemonFacts(1, 0)).reload(report, dry_run=False)["notes"]
 
 
 def watch(sim, command, name):
@@ -82,7 +88,7 @@ def test_a_reload_says_that_a_second_slot_of_a_model_ends_its_name_and_an_alias_
     )
     report = sim.reload({"chat": server(aliases=[OWN]), "trial": server()})
     sim.sleep(1)
-    assert (report.proposal.lost_names, fate(sim, OWN)) == ((), "chat")
+    assert (notes(sim, report), fate(sim, OWN)) == ([], "chat")
 
 
 def test_two_slots_of_one_model_change_apart(sim):
@@ -94,7 +100,7 @@ def test_two_slots_of_one_model_change_apart(sim):
 def test_a_reload_says_that_another_model_ends_the_name_of_the_last(sim, tmp_path):
     start(sim, {"chat": server()})
     report = sim.reload({"chat": server(model=str(write_model(tmp_path)))})
-    assert report.proposal.lost_names == (f"Model names that stop working: {OWN}.",)
+    assert notes(sim, report) == [f"Model names that stop working: {OWN}."]
 
 
 def test_a_slot_never_goes_back_to_a_gateway_that_is_gone(sim):
@@ -121,7 +127,7 @@ def test_a_change_that_went_back_does_not_say_that_a_name_ends(sim, tmp_path):
     other = str(write_model(tmp_path))
     report = sim.reload({"chat": server("--exit=1", model=other), "b": server(*NAMED)})
     assert report.error
-    assert report.proposal.lost_names == ("Model names that stop working: gone.",)
+    assert notes(sim, report) == ["Model names that stop working: gone."]
 
 
 @pytest.mark.parametrize("module", ["sql=/adapters/sql", '{"path": "/a=b", "name": "sql"}'])

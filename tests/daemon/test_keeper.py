@@ -254,6 +254,28 @@ def test_the_daemons_log_is_json_off_a_terminal(node):
     assert any(entry["kind"] == "keeper" and "signal 9" in entry["event"] for entry in entries)
 
 
+def test_no_thread_of_the_daemon_blocks_signals_as_its_helpers_would_inherit_that(node):
+    node.run({"a": server.slot()})
+    masks = []
+    for status in Path(f"/proc/{node.daemon_pid}/task").glob("*/status"):
+        with suppress(OSError):  # The thread may have ended.
+            masks.append(int(re.search(r"SigBlk:\s*(\w+)", status.read_text())[1], 16))
+    assert len(masks) > 1 and not any(mask & 1 << signal.SIGINT - 1 for mask in masks)
+
+
+def test_a_signal_to_a_daemon_that_is_still_starting_is_obeyed(node):
+    node.run({"a": server.slot()})
+    old, keeper = node.daemon_pid, psutil.Process(node.keeper.pid)
+    os.kill(old, signal.SIGKILL)
+
+    def new_daemon():
+        with suppress(psutil.Error):
+            return [one for one in keeper.children() if "trtllmd.cli.daemon" in str(one.cmdline())]
+
+    until(lambda: not alive(old) and new_daemon(), "the next daemon")[0].terminate()
+    assert node.keeper.wait(PATIENCE) == 0 and node.processes("a") == []
+
+
 def test_a_stop_in_the_midst_of_an_upgrade_stops_the_servers(node):
     node.run({"a": server.slot()})
     daemon = node.daemon_pid

@@ -49,7 +49,7 @@ def test_the_old_server_serves_meanwhile_and_an_abort_ends_the_download(node, hu
 
 
 MISSES_AN_INTERRUPT = """
-import contextlib, signal, sys, threading
+import contextlib, sys, threading
 from trtllmd.hub import helper
 
 def stall(order):
@@ -59,12 +59,11 @@ def stall(order):
     threading.Event().wait()
 
 helper._carry_out = stall
-signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 sys.exit(helper.main())
 """
 
 
-def test_a_helper_that_begins_with_interrupts_blocked_and_misses_one_still_ends_by_itself():
+def test_a_helper_that_misses_an_interrupt_still_ends_by_itself():
     order = Order(wanted=Wanted(repo="org/name", revision="main", cache="/nonexistent"))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", MISSES_AN_INTERRUPT], **pipes) as helper:

@@ -50,6 +50,7 @@ def serve() -> int:
     keeper = os.getppid()
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, _OPEN_FILES), hard))
+    early_signals = _defer_signals()
     share_one_heap()
     keep_spare_threads()
     folders = None
@@ -60,7 +61,7 @@ def serve() -> int:
         configure_logging()
         # uvloop.run won't do: its last steps need descriptors, and there may be none left.
         daemon = Daemon(keeper_state, lifeline, keeper, folders)
-        return Loop().run_until_complete(daemon.run(start))
+        return Loop().run_until_complete(daemon.run(start, early_signals))
     except (ConfigError, Occupied) as error:
         if folders and keeper_state.runtime_dir is None:
             folders.give_back()
@@ -71,6 +72,18 @@ def serve() -> int:
         return 2
 
 
+def _defer_signals() -> list[int]:
+    """Returns a list that gets each signal until the loop is ready for them.
+
+    The keeper has left them blocked. A thread would inherit that, and so would its programs.
+    """
+    caught: list[int] = []
+    for signum in HANDLED:
+        signal.signal(signum, lambda number, _: caught.append(number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
+    return caught
+
+
 class Daemon:
     def __init__(
         self, keeper_state: KeeperState, lifeline: Lifeline, keeper: int, folders: Folders
@@ -79,7 +92,7 @@ class Daemon:
         self._facts = DaemonFacts(keeper, keeper_state.respawns)
         self._backend = ContainerBackend()
 
-    async def run(self, start: startup.Start) -> int:
+    async def run(self, start: startup.Start, early_signals: list[int]) -> int:
         settings, config_path = start.in_force.node, self._keeper_state.config
         node = self._node = Node(start.in_force, start.found, config_path, self._backend, Prober())
         asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
@@ -92,7 +105,7 @@ class Daemon:
             self._open_extras(settings, must=is_first)
             if settings.runtime_dir not in start.found.hung:
                 await self._control.open(must=is_first)
-            self._begin(start)
+            self._begin(start, early_signals)
             is_cut_short = await first(
                 self._until_done(), node.errors.needs_new_daemon.wait(), self._until_keeper_lost()
             )
@@ -165,7 +178,7 @@ class Daemon:
         if settings.signatures:
             self._node.config.replace(settings, load_signatures(settings.signatures))
 
-    def _begin(self, start: startup.Start) -> None:
+    def _begin(self, start: startup.Start, early_signals: list[int]) -> None:
         node, keeper_state = self._node, self._keeper_state
         self._backend.claim_cgroup({os.getpid(), self._facts.keeper_pid})
         node.reloader.subscribe(self._metrics.follow)
@@ -191,7 +204,8 @@ class Daemon:
         loop = asyncio.get_running_loop()
         for signum in HANDLED:
             loop.add_signal_handler(signum, self._on_signal, signum)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED)
+        for number in dict.fromkeys(early_signals):
+            loop.call_soon(self._on_signal, number)
         self._lifeline.listen(self._on_word)
         node.tasks.spawn(lambda: self._lifeline.beat(keeper_state.hang_timeout))
         node.tasks.spawn(PortList(node).keep, repeatable=True)

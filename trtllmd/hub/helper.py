@@ -40,8 +40,6 @@ _TOKEN = "put HF_TOKEN in the slot's env_file"
 def main() -> int:
     order = Order.model_validate_json(sys.stdin.readline())
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    # A thread that began with the daemon blocks this signal, and so does a process that it starts.
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         _carry_out(order)

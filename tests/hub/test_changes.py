@@ -235,6 +235,40 @@ def prune(sim, commit):
     shutil.rmtree(sim.folder / "hf/hub/models--org--name/snapshots" / commit)
 
 
+def fetch_readme(sim, hub, old, files=CHECKPOINT):
+    """Another program downloads a commit that changes no loaded file. Returns that commit."""
+    commit = hub.push("org/name", files | {"LICENSE": "MIT"})
+    folder = sim.folder / "hf/hub/models--org--name"
+    shutil.copytree(folder / "snapshots" / old, folder / "snapshots" / commit, symlinks=True)
+    (folder / "refs/main").write_text(commit)
+    return commit
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_a_readme_that_another_program_fetched_restarts_nothing(
+    sim, hub, first, is_pruned, is_down
+):
+    fetch_readme(sim, hub, first)
+    if is_pruned:
+        prune(sim, first)
+    hub.is_down = is_down
+    sim.wait(sim.node.status.refresh())
+    assert sim.shown("a")["drift"] is None
+    assert (sim.reload().error, loaded(sim), len(sim.groups("a"))) == (None, first, 1)
+
+
+@pytest.mark.parametrize("then", ["crash", "boot", "restart"])
+def test_a_commit_with_the_same_files_stands_in_for_a_pruned_one(sim, hub, first, then):
+    same = fetch_readme(sim, hub, first)
+    prune(sim, first)
+    hub.is_down = True
+    {"crash": lambda: crash(sim), "boot": sim.reboot, "restart": lambda: sim.act(then, "a")}[then]()
+    sim.until_ready()
+    sim.sleep(5)
+    assert (loaded(sim), len(sim.node.versions.of("a"))) == (same, 1)
+
+
 def test_a_restart_stops_no_server_whose_commit_was_pruned(sim, hub, first):
     prune(sim, first)
     with pytest.raises(Refused, match=f"no longer in .* org/name --revision {first}"):
@@ -273,12 +307,11 @@ def test_a_reload_while_the_hub_is_down_ends_no_rollback(sim, hub, first):
 def test_no_other_commit_brings_in_weights_that_were_rolled_back(sim, hub, first, meanwhile):
     bad = second(hub)
     assert sim.reload().error is None and sim.rollback("a").error is None
-    same = hub.push("org/name", CHECKPOINT | {"model.safetensors": "second", "LICENSE": "MIT"})
-    folder = sim.folder / "hf/hub/models--org--name"
+    files = CHECKPOINT | {"model.safetensors": "second"}
     if meanwhile == "fetched":
-        shutil.copytree(folder / "snapshots" / bad, folder / "snapshots" / same, symlinks=True)
-        (folder / "refs/main").write_text(same)
+        fetch_readme(sim, hub, bad, files)
     else:
+        hub.push("org/name", files | {"LICENSE": "MIT"})
         prune(sim, bad)
     assert (sim.reload().error, loaded(sim)) == (None, first)
     assert "held out" in sim.shown("a")["drift"]

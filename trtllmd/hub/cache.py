@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from trtllmd.common.record import changed
 from trtllmd.hub.choose import files_to_load
-from trtllmd.hub.facts import Pin, Wanted
+from trtllmd.hub.facts import Pin, Wanted, is_same_hub_model
 
 COMMIT = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
@@ -56,6 +56,8 @@ def rechecked(pin: Pin) -> Pin:
 
 
 def newer_commit(pin: Pin) -> str | None:
-    """Returns the commit of a download that came after the pin was made."""
+    """Returns the commit of a later download than the pin, unless that changed no loaded file."""
     commit = cached_commit(pin.wanted)
-    return None if commit in ("", pin.commit, pin.cached_commit) else commit
+    if commit in ("", pin.commit, pin.cached_commit):
+        return None
+    return None if is_same_hub_model(pin, cached_pin(pin.wanted)) else commit

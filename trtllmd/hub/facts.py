@@ -51,3 +51,10 @@ class Pin(Record):
     def projector(self) -> str | None:
         is_there = self.wanted.with_projector and "mmproj" in os.path.basename(self.files[-1])
         return os.path.join(self.snapshot, self.files[-1]) if is_there else None
+
+
+def is_same_hub_model(old: Pin | None, new: Pin | None) -> bool:
+    """Says whether the same revision has the same files to load, as after an edit of a README."""
+    return bool(
+        old and new and old.content and (old.wanted, old.content) == (new.wanted, new.content)
+    )

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.containers.facts import ContainerFacts
+from trtllmd.hub.facts import is_same_hub_model
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.files import changed_files
 from trtllmd.plan.probe_terms import may_fail_start
@@ -157,7 +158,7 @@ def _gpus_moved(old: Blueprint, new: Blueprint) -> bool:
 
 
 def _comparable_survey(old: Blueprint, new: Blueprint) -> Survey:
-    """Returns the new survey without the changes that only PATH or an unreadable model made."""
+    """Returns the new survey without what only PATH, an unreadable model or a README changed."""
     before, after = old.survey, new.survey
     if old.runtime().executables == new.runtime().executables:
         after = changed(after, executable=before.executable)
@@ -165,7 +166,8 @@ def _comparable_survey(old: Blueprint, new: Blueprint) -> Survey:
         seen = before.facts.resolved, after.facts.resolved
         relinked = all(seen) and seen[0] != seen[1]
         unread = before.facts.models and not after.facts.models
-        if not relinked and (unread or not (before.complete and after.complete)):
+        is_unknown = not relinked and (unread or not (before.complete and after.complete))
+        if is_unknown or is_same_hub_model(before.facts.hub, after.facts.hub):
             after = changed(after, facts=before.facts)
     return changed(after, container=_comparable_container(old, new, after))
 

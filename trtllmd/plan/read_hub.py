@@ -2,6 +2,7 @@
 
 The rules:
 - A launch keeps the commit that its slot has. So a crash or a reboot brings back the same.
+- A commit with the same files to load is no news. It stands in for one that has been pruned.
 - When a config is applied, the hub's answer wins, then a later download, then the slot's commit.
 - A server that runs with no known commit is not restarted to give it one.
 """
@@ -14,7 +15,7 @@ from trtllmd.common.record import changed
 from trtllmd.config.settings import SlotSettings
 from trtllmd.hub import cache, client
 from trtllmd.hub.client import HubError, Offline
-from trtllmd.hub.facts import Pin, Wanted
+from trtllmd.hub.facts import Pin, Wanted, is_same_hub_model
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import compare
 from trtllmd.plan.hub_source import HubSource
@@ -31,7 +32,9 @@ def pin_of(wanted: Wanted, known: Pin | None, *, follow: bool) -> Pin | None:
     if known is None or known.wanted != wanted:
         return cache.cached_pin(wanted)
     newer = cache.cached_pin(wanted) if follow and cache.newer_commit(known) else None
-    return newer or cache.rechecked(known)
+    pin = newer or cache.rechecked(known)
+    stand_in = None if pin.is_whole else cache.cached_pin(wanted)
+    return stand_in if is_same_hub_model(pin, stand_in) else pin
 
 
 def stays_unpinned(running: Blueprint | None, slot: SlotSettings) -> bool:
@@ -58,6 +61,7 @@ def is_news(named: Pin, present: Pin | None, error: HubError | None) -> bool:
     if present is None:
         return True
     is_same = (named.commit, named.files) == (present.commit, present.files)
+    is_same |= is_same_hub_model(present, named)
     return not (is_same or (error and present.is_whole))
 
 

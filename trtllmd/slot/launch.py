@@ -108,6 +108,8 @@ class Launch:
         survey = changed(
             blueprint.survey, links=loaded.links, files=blueprint.survey.files | loaded.files
         )
+        if loaded.facts.hub and survey.facts.path != loaded.facts.path:
+            survey = loaded  # A commit that stands in for a pruned one is for the next launch.
         self._update(
             changed(
                 self.record,

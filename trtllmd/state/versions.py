@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from trtllmd.common.record import changed
 from trtllmd.common.redact import is_secret_name, secrets_in
 from trtllmd.config.masked import masked
+from trtllmd.hub.facts import is_same_hub_model
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import IN_PLACE, edited_keys
 from trtllmd.plan.files import changed_files, without_keys
@@ -59,8 +60,9 @@ def short_digest(content: object, salt: str) -> str:
 
 def _moved(old: Version, new: Version) -> list[str]:
     """Returns what differs although the settings may not."""
+    is_other_model = old.model_path != new.model_path and not is_same_hub_model(old.hub, new.hub)
     moved = {
-        "model" if new.settings.model else "model_repository": old.model_path != new.model_path,
+        "model" if new.settings.model else "model_repository": is_other_model,
         "container.image": (old.image and old.image.id) != (new.image and new.image.id),
         "its files": bool(changed_files(old.files, new.files)),
         "env_file": not has_same_env_file(old, new),

@@ -529,9 +529,9 @@ def test_too_short_a_health_timeout_costs_no_server(sim, then, timeout, is_kept)
 
 def test_a_new_version_with_too_short_a_health_timeout_goes_back_and_says_so(sim):
     run(sim, web("--v=1", "--lag=2"))
-    began = time.monotonic()
+    began = sim.now
     error = sim.reload(web("--v=2", "--lag=2", health={"timeout": "1s"})).error
-    assert "its new health.timeout is 1s" in error and time.monotonic() - began < 100
+    assert "its new health.timeout is 1s" in error and sim.now - began < 100
     assert (sim.state("web"), running(sim, "web")) == ("ready", ["1"])
 
 

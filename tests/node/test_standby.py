@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from tests.support.memory_llm import LlmGroup, llm
-from tests.support.scenes import HANGS, behind, by_hand, on_demand, run, timed, web
+from tests.support.scenes import HANGS, PROBED, behind, by_hand, on_demand, run, timed, web
 from trtllmd.gpu.inventory import GpuFault
 from trtllmd.node.errors import Refused
 from trtllmd.node.gpus.users import GpuUsers
@@ -642,3 +642,17 @@ def test_a_standby_that_is_traded_for_sleep_is_named_as_the_cause_of_the_restart
     report = sim.dry_run({"a": llm("vllm", front=9000, on_demand={"sleep": "server"})})
     [change] = report.proposal.changes
     assert (change.kind, change.keys) == ("restarted", ("on_demand", "standby"))
+
+
+def test_a_takeover_does_not_cut_short_the_way_back_from_an_edited_probe(sim):
+    begin(sim, guarded(1, "--lag=2"))
+    until_standby(sim)
+    assert sim.reload(guarded(1, "--lag=2", health=PROBED | {"timeout": "1s"})).error is None
+    assert crash(sim) < 5
+    sim.sleep(10)
+    assert "web failed before its edited probe had passed" in sim.shown("web")["drift"]
+    assert not sim.node.slots["web"].blueprint.settings.health.timeout_is_set
+    launches = len(sim.groups("web"))
+    sim.reboot()
+    sim.until_ready()
+    assert len(sim.groups("web")) == launches + 1

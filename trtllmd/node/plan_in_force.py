@@ -12,6 +12,7 @@ from trtllmd.decide import held_out
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context
+from trtllmd.plan.diff import is_same_version
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.node_file import NodeFile
 from trtllmd.state.paths import in_force_path
@@ -110,11 +111,16 @@ class PlanInForce:
         )
 
     def follow_move(self, old: Blueprint, new: Blueprint) -> None:
-        """Gives a copy's new place or survey to the goal that held its old blueprint."""
+        """Gives a copy's new place or survey to the goal that had its version in its old place."""
         if goal := self.goal_of(old.name):
 
             def moved(batch: Batch) -> Batch:
-                return batch | {old.name: new} if batch[old.name] == old else batch
+                one = batch[old.name]
+                if one == old:
+                    return batch | {old.name: new}
+                if one and one.in_place_of(old) == one and is_same_version(one, old):
+                    return batch | {old.name: changed(one, survey=new.survey).in_place_of(new)}
+                return batch
 
             goal = changed(goal, target=moved(goal.target), good=moved(goal.good))
             self.set_goal(self.set_of[old.name], goal)

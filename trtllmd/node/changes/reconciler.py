@@ -8,7 +8,7 @@ from dataclasses import replace
 from trtllmd.common.record import changed
 from trtllmd.decide import steps
 from trtllmd.decide.decide import decide
-from trtllmd.decide.goals import sits_out
+from trtllmd.decide.goals import only_edits_checks, sits_out
 from trtllmd.decide.steps import Decision, Setback, Step
 from trtllmd.decide.world import World
 from trtllmd.node.changes.goals import Goals
@@ -24,6 +24,7 @@ from trtllmd.slot import machine
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import PREPARING
 from trtllmd.state.internal_errors import InternalErrors
+from trtllmd.state.records import Goal
 
 # A round takes at least one step, and a slot needs only a few before it has to wait.
 _ROUNDS_PER_SLOT = 20
@@ -172,7 +173,8 @@ class Reconciler:
                 slots[slot].give_up_standby(reason)
             case steps.GoBack(sets, setback):
                 self._outcomes.note_setback(setback)
-                self._goals.go_back(world, sets, _cause(setback), holds=setback.blames_version)
+                cause = _cause(setback, world.goals[world.set_of[setback.slot]])
+                self._goals.go_back(world, sets, cause, holds=setback.blames_version)
             case steps.Excuse(setback):
                 if slots[setback.slot].lifecycle.needs_operator:
                     setback = replace(
@@ -258,7 +260,11 @@ class Reconciler:
             self._outcomes.note_effect(slot, effect)
 
 
-def _cause(setback: Setback) -> str:
-    had_served = setback.failure and setback.failure.phase == "serving"
-    what = "failed on the new version" if had_served else "did not come up"
+def _cause(setback: Setback, goal: Goal) -> str:
+    if not (setback.failure and setback.failure.phase == "serving"):
+        what = "did not come up"
+    elif goal.stage == "untested" and only_edits_checks(goal):
+        what = "failed before its edited probe had passed"
+    else:
+        what = "failed on the new version"
     return f"{setback.slot} {what}: {setback.reason}"

@@ -129,15 +129,12 @@ class HealthChecker:
         async def watch(loss: Callable[[Launch], Awaitable[Failure]]) -> None:
             self._fail(await loss(self._launch))
 
-        async def answers() -> bool:
-            outcome = await await_ready(
-                self._launch, self.client, self._last_good, lambda why: self._feed(Faltered(why))
-            )
-            if isinstance(outcome, Failure):
-                self._fail(outcome)
-            return outcome is True
+        def explain(why: str) -> None:
+            self._feed(Faltered(why))
 
-        answered = asyncio.ensure_future(answers())
+        answered = asyncio.ensure_future(
+            await_ready(self._launch, self.client, self._last_good, explain, self._fail)
+        )
         losses = watch(processes.rank_lost_in_load), watch(processes.worker_lost_in_load)
         return await first(answered, *losses) == 0 and answered.result()
 

@@ -21,11 +21,12 @@ async def await_ready(
     client: ServerClient,
     last_good: Callable[[str], Blueprint | None],
     explain: Callable[[str], None],
-) -> bool | Failure:
-    """Returns whether the group became ready, or why it never will.
+    fail: Callable[[Failure], None],
+) -> bool:
+    """Returns whether the group became ready. `explain` is told of anything odd on the way.
 
-    `explain` is told of anything odd on the way. A server that passes the check of its slot's
-    `last_good` version, and then again can't pass its new one, is not waited for.
+    It fails a server that passes the check of its slot's `last_good` version, and then again
+    can't pass its new one.
     """
     if not await launch.group.started():
         return False
@@ -51,7 +52,8 @@ async def await_ready(
             earlier = suspicion
             suspicion = await _wrong_check(launch, client, last_good(launch.name), reply)
             if earlier and suspicion:
-                return suspicion
+                fail(suspicion)
+                return False
         # This notices the end of a short load soon, and costs little during a long one.
         await asyncio.sleep(min(max(loading / 100, 0.025), 0.5))
 

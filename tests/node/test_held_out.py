@@ -184,6 +184,38 @@ def test_no_part_of_an_aborted_change_comes_in_by_itself(sim, edit, then):
     assert [route.port for route in sim.proxy.routes.values()] == [9000]
 
 
+@pytest.mark.parametrize("replicas", [1, 3, None])
+@pytest.mark.parametrize("then", [lambda sim: sim.reload(), reboot], ids=["reload", "boot"])
+def test_a_set_is_scaled_on_its_last_good_version_while_another_is_held_out(sim, replicas, then):
+    run(sim, web("--v=1", replicas=2))
+    assert sim.reload(web("--v=2", "--exit=1", replicas=2)).error
+    sim.write(web("--v=2", "--exit=1", replicas=replicas))
+    then(sim)
+    assert sim.reload().error is None
+    sim.sleep(5)
+    assert [running(sim, name) for name in sim.states()] == [["1"]] * (replicas or 1)
+    assert sum(group.flags["v"] == "2" for group in sim.backend.groups) == 1
+    assert all("held out until" in sim.shown(name)["drift"] for name in sim.states())
+
+
+def test_a_version_that_failed_with_more_replicas_is_tried_again_with_fewer(sim):
+    run(sim, web("--v=1", replicas=2))
+    for replicas in (3, 2):
+        assert sim.reload(web("--v=2", "--exit=1", replicas=replicas)).error
+
+
+def test_a_reload_says_why_a_set_on_its_last_good_version_is_not_scaled(sim):
+    def slots(version, replicas, *flags):
+        (sim.folder / "env").write_text(f"BATCH={version}\n")
+        return web(f"--v={version}", *flags, env_file="env", replicas=replicas)
+
+    run(sim, slots(1, 2))
+    assert sim.reload(slots(2, 2, "--exit=1")).error
+    report = sim.reload(slots(2, 3, "--exit=1"))
+    assert "it keeps its replicas and front" in report.proposal.notes[0]
+    assert {name: running(sim, name) for name in sim.states()} == {"web-1": ["1"], "web-2": ["1"]}
+
+
 def test_a_version_that_failed_is_tried_again_with_a_new_key(sim):
     run(sim, key_in_env(sim, 1, "sk-old-111111"))
     for key in ("sk-old-111111", "sk-new-222222"):

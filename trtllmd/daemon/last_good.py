@@ -77,13 +77,13 @@ class LastGood:
         if not (good := next((one for one in kept if not self._is_same(one, on_disk)), None)):
             # The change may still have taken its front, an alias or a replica.
             with suppress(ConfigError, Refused):
-                ran = {} if held.is_rollback else self._as_last_run.get(name, {})
+                ran = {} if held.ignores_replicas else self._as_last_run.get(name, {})
                 if ran and not is_served_alike(ran.values(), on_disk.values()):
                     return self._restored(kept[0], ran)
             return on_disk
         # The replicas and the way to sleep of a failed change may not suit the last good version.
         with suppress(ConfigError, Refused):
-            if not held.is_rollback and name in self._as_last_run:
+            if not held.ignores_replicas and name in self._as_last_run:
                 return self._restored(good, self._as_last_run[name])
         return self._restored(good, on_disk)
 

@@ -11,9 +11,13 @@ from trtllmd.state.records import Goal, HeldOut
 from trtllmd.state.versions import version_of
 
 
-def failed(sets: Iterable[str], plan: Iterable[Blueprint], reason: str, node_id: str) -> HeldOut:
-    """Returns the record that keeps out these replica sets as the plan has them."""
-    return _holding(HeldOut(digests={}, reason=reason), sets, plan, node_id)
+def failed(
+    goals: Mapping[str, Goal], plan: Iterable[Blueprint], reason: str, node_id: str
+) -> HeldOut:
+    """Returns the record that keeps out the sets of these goals as the plan has them."""
+    is_version = is_of_version_alone(goals, node_id)
+    kind = HeldOut(digests={}, reason=reason, with_any_replicas=is_version)
+    return _holding(kind, goals, plan, node_id)
 
 
 def rolled_back(
@@ -22,31 +26,38 @@ def rolled_back(
     """Returns the record that keeps out the set's `undone` version, in favour of the `kept` one."""
     broad = HeldOut(digests={}, reason=reason, is_rollback=True, with_any_commit=True)
     held = _holding(broad, [name], undone, node_id)
-    if held.digests != _holding(broad, [name], kept, node_id).digests:
+    if held.digests != _digests(broad, [name], kept, node_id):
         return held
     return _holding(changed(broad, with_any_commit=False), [name], undone, node_id)
 
 
 def _holding(
-    held: HeldOut, sets: Iterable[str], plan: Iterable[Blueprint], node_id: str
+    held: HeldOut, sets: Collection[str], plan: Iterable[Blueprint], node_id: str
 ) -> HeldOut:
     """Returns a record of the same kind, for these replica sets as the plan has them."""
-    members: dict[str, list[Blueprint]] = {name: [] for name in sets}
-    for one in sorted(plan, key=lambda one: one.name):
-        if one.set_name in members and not (held.is_rollback and members[one.set_name]):
-            members[one.set_name].append(one)
-
-    def digest(slots: list[Blueprint], *, resolved: bool) -> str:
-        content = [_terms(held, one, node_id, resolved=resolved) for one in slots]
-        text = json.dumps([node_id, content], sort_keys=True)
-        # The settings hold secrets, so the digest is kept too short to confirm a guess at one.
-        return hashlib.sha256(text.encode()).hexdigest()[:6]
-
+    plan = list(plan)
     return changed(
         held,
-        digests={name: digest(slots, resolved=True) for name, slots in members.items()},
-        config_digests={name: digest(slots, resolved=False) for name, slots in members.items()},
+        digests=_digests(held, sets, plan, node_id),
+        config_digests=_digests(held, sets, plan, node_id, resolved=False),
     )
+
+
+def _digests(
+    held: HeldOut,
+    sets: Iterable[str],
+    plan: Iterable[Blueprint],
+    node_id: str,
+    *,
+    resolved: bool = True,
+) -> dict[str, str]:
+    terms: dict[str, list[object]] = {name: [] for name in sets}
+    for one in sorted(plan, key=lambda one: one.name):
+        if one.set_name in terms and not (held.ignores_replicas and terms[one.set_name]):
+            terms[one.set_name].append(_terms(held, one, node_id, resolved=resolved))
+    texts = {name: json.dumps([node_id, one], sort_keys=True) for name, one in terms.items()}
+    # The settings hold secrets, so a digest is kept too short to confirm a guess at one.
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:6] for name, text in texts.items()}
 
 
 def _terms(held: HeldOut, one: Blueprint, node_id: str, *, resolved: bool) -> object:
@@ -61,6 +72,8 @@ def _terms(held: HeldOut, one: Blueprint, node_id: str, *, resolved: bool) -> ob
         masked = version_of(one, (), node_id)
         settings, ignored = changed(masked.settings, name=""), IN_PLACE
         files = [masked.files, masked.plain_env_digest]
+    elif held.with_any_replicas:
+        settings = changed(settings, name="", replica_set=None)
     model = survey.facts.resolved
     if pin := survey.facts.hub:
         model = None if held.with_any_commit or not resolved else pin.content or model
@@ -70,20 +83,23 @@ def _terms(held: HeldOut, one: Blueprint, node_id: str, *, resolved: bool) -> ob
     return [keys, [model, image, survey.links, files]]
 
 
-def is_of_version_alone(name: str, goal: Goal, node_id: str) -> bool:
-    """Says whether the goal brings a new version, and keeps the set's replicas and front.
+def is_of_version_alone(goals: Mapping[str, Goal], node_id: str) -> bool:
+    """Says whether these goals bring one set a new version, and keep its replicas and front.
 
     To abort such a change is to roll the version back.
     """
+    if len(goals) != 1:
+        return False
+    [goal] = goals.values()
     old, new = ([*filter(None, batch.values())] for batch in (goal.good, goal.target))
     kind = HeldOut(digests={}, reason="", is_rollback=True)
-    before, after = (_holding(kind, [name], one, node_id) for one in (old, new))
-    return before.digests != after.digests and is_served_alike(old, new)
+    before, after = (_digests(kind, goals, one, node_id) for one in (old, new))
+    return before != after and is_served_alike(old, new)
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
     """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
-    return _holding(held, held.digests, blueprints.values(), node_id).digests == held.digests
+    return _digests(held, held.digests, blueprints.values(), node_id) == held.digests
 
 
 def is_out_of_sight(
@@ -93,9 +109,9 @@ def is_out_of_sight(
 
     So they do while the engine or the hub is down, or after a prune. The record must outlast that.
     """
-    now = _holding(held, held.digests, on_disk.values(), node_id)
+    now = _digests(held, held.digests, on_disk.values(), node_id, resolved=False)
     members = (one for one in on_disk.values() if one.set_name in held.digests)
-    return now.config_digests == held.config_digests and all(
+    return now == held.config_digests and all(
         is_same_version(running[one.name], one) for one in members if one.name in running
     )
 

@@ -42,13 +42,20 @@ class HeldOut(Record):
 
     digests: dict[str, str]  # By replica set. Sets that changed together are held out together.
     reason: str
-    # A version that failed may work with another secret, front or number of replicas. One that an
-    # operator has rolled back or aborted stays out with any.
+    # A version that failed may work with another secret, front or timeout. One that an operator
+    # has rolled back or aborted stays out with any.
     is_rollback: bool = False
+    # The change that failed kept the set's replicas, so their number is not what went wrong.
+    with_any_replicas: bool = False
     # More than its hub commit was rolled back, so no push to the hub lets it in.
     with_any_commit: bool = False
     # These leave out the image and commit, which an engine or hub that is down can't name.
     config_digests: dict[str, str] = {}
+
+    @property
+    def ignores_replicas(self) -> bool:
+        """Says whether the last good version follows the file's `replicas` meanwhile."""
+        return self.is_rollback or self.with_any_replicas
 
 
 class NodeState(Stored):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
-from trtllmd.common.errors import ConfigError, Problem
+from trtllmd.common.errors import ConfigError, Problem, Severity
 from trtllmd.common.tasks import first, in_thread, within
 from trtllmd.common.text import suggest
 from trtllmd.config.load import Config, load_config
@@ -36,6 +36,10 @@ from trtllmd.state.versions import is_same, version_of
 
 T = TypeVar("T")
 _SHORT_TIMEOUT, _NVML_TIMEOUT, _READING_TIMEOUT = 2.0, 5.0, 120.0
+_STAYS = (
+    "it keeps its replicas and front, as the version that it runs can't be launched again. "
+    "Put that version's files and env_file back, or roll out a new one."
+)
 
 
 class Drafts:
@@ -99,7 +103,10 @@ class Drafts:
             n: "--force" if force else "a link" for n in named if force or self._drift.link(n)
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
-        draft = replace(draft, rolled_back={} if only else await self._rolled_back(plan.blueprints))
+        if not only:
+            earlier, left_out = await self._rolled_back(plan.blueprints)
+            draft = replace(draft, rolled_back=earlier)
+            problems += map(config.locate, left_out)
         problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
         gateway = None if only else config.node.gateway
         problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
@@ -130,9 +137,15 @@ class Drafts:
         refuse_any(problems)
         return earlier
 
-    async def _rolled_back(self, on_disk: dict[str, Blueprint]) -> dict[str, Blueprint]:
-        """Returns the rolled-back sets that the file gives another name, secret, size or front."""
-        found, node_id = dict[str, Blueprint](), self._plan.context().node_id
+    async def _rolled_back(
+        self, on_disk: dict[str, Blueprint]
+    ) -> tuple[dict[str, Blueprint], list[Problem]]:
+        """Returns the held-out sets that the file gives another name, secret, size or front.
+
+        Each has its last good version. The problems name the sets that can't have that.
+        """
+        found, problems = dict[str, Blueprint](), []
+        node_id = self._plan.context().node_id
         known = {one.set_name for one in (self._plan.blueprints | self._plan.wanted()).values()}
         for stored in self._plan.held_out:
             held = held_out.renamed(stored, on_disk, known, node_id)
@@ -142,18 +155,19 @@ class Drafts:
                 continue
             if not present:
                 found |= await self._returning(members)
-            if not (held.is_rollback and present):
+            if not (held.ignores_replicas and present):
                 continue
-            old, new = present[0], members[0]
-            if (
-                secrets_of([old.settings], {}) != secrets_of([new.settings], {})
-                or changed_files(old.survey.files, new.survey.files)
-                or not is_served_alike(present, members)
-            ):
-                version = version_of(old, self._secrets.certain, self._versions.salt)
-                with suppress(ConfigError, Refused):
+            is_rearranged = not is_served_alike(present, members)
+            if is_rearranged or (held.is_rollback and _may_have_new_keys(present[0], members[0])):
+                version = version_of(present[0], self._secrets.certain, self._versions.salt)
+                try:
                     found |= await self._restored(members, version)
-        return found
+                except (ConfigError, Refused):
+                    if is_rearranged:
+                        problems.append(
+                            Problem(_STAYS, slot=members[0].name, severity=Severity.WARNING)
+                        )
+        return found, problems
 
     async def _returning(self, members: list[Blueprint]) -> dict[str, Blueprint]:
         """Returns the last good version of a held-out set whose file was missing at the start."""
@@ -195,6 +209,11 @@ class Drafts:
             for key in FOLDER_KEYS
             if getattr(config.node, key) != getattr(self._config.node, key)
         ]
+
+
+def _may_have_new_keys(old: Blueprint, new: Blueprint) -> bool:
+    has_new_secret = secrets_of([old.settings], {}) != secrets_of([new.settings], {})
+    return has_new_secret or bool(changed_files(old.survey.files, new.survey.files))
 
 
 def slots_named(config: Config, name: str) -> list[str]:

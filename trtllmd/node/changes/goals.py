@@ -79,10 +79,8 @@ class Goals:
 
     def abort(self, world: World, names: Sequence[str], cause: str) -> None:
         """Turns these sets' goals round for an operator."""
-        name, *tied = names
-        is_rollback = not tied and held_out.is_of_version_alone(
-            name, world.goals[name], world.context.node_id
-        )
+        aborted = {name: world.goals[name] for name in names}
+        is_rollback = held_out.is_of_version_alone(aborted, world.context.node_id)
         self.go_back(world, names, cause, holds=True, is_rollback=is_rollback)
 
     def go_back(
@@ -105,7 +103,8 @@ class Goals:
             kept = filter(None, plan.goals[on_disk[0]].good.values())
             held = held_out.rolled_back(on_disk[0], world.wanted.values(), kept, reason, node_id)
         else:
-            held = held_out.failed(on_disk, world.wanted.values(), reason, node_id)
+            failed = {name: plan.goals[name] for name in on_disk}
+            held = held_out.failed(failed, world.wanted.values(), reason, node_id)
         if holds and on_disk:
             plan.hold_out([*plan.held_out, held])
         in_file = [name for name in on_disk if any(plan.goals[name].target.values())]

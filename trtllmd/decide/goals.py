@@ -8,6 +8,7 @@ from trtllmd.decide.ties import addresses_of, gains_address
 from trtllmd.decide.world import World
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import edited_keys, is_same_version, needs_proof
+from trtllmd.plan.probe_terms import may_fail_start
 from trtllmd.slot.copy import Role
 from trtllmd.slot.machine import Phase
 from trtllmd.state.records import Batch, Goal
@@ -106,7 +107,10 @@ def sits_out(world: World, goal: Goal, slot: str) -> bool:
 
 def only_edits_checks(goal: Goal) -> bool:
     """Says whether the goal keeps the version, and changes only a probe or `start_timeout`."""
-    return all(needs_proof(*pair) and is_same_version(*pair) for pair in _pairs(goal))
+    return all(
+        may_fail_start(old.settings, new.settings) and is_same_version(old, new)
+        for old, new in _pairs(goal)
+    )
 
 
 def edits_env_file(goal: Goal) -> bool:

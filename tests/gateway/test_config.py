@@ -1,11 +1,10 @@
 import hashlib
 import os
 import socket
-import subprocess
 
 import pytest
 
-from tests.support.programs import program
+from tests.support.certificates import write_certificate, write_expired_certificate
 from trtllmd.doctor.gateway import examine
 from trtllmd.plan.client_ports import client_ports
 from trtllmd.plan.fronts import front_ports, front_problems
@@ -127,11 +126,11 @@ def test_the_doctor_names_a_stranger_on_the_port_and_keys_that_are_exposed(load,
     keys.chmod(0o640)
     assert "in the clear" in finding('address = "::"').detail
     assert finding().status == "ok"
+    write_expired_certificate(tmp_path / "tls.pem")
+    assert "has expired" in finding('certificate = "tls.pem"').detail
 
 
 def test_a_weak_certificate_is_called_so(errors, tmp_path):
-    argv = ["req", "-x509", "-newkey", "rsa:1024", "-nodes", "-subj", "/CN=a", "-keyout", "-"]
-    pem = subprocess.check_output([program("openssl"), *argv], stderr=subprocess.DEVNULL)
-    (tmp_path / "tls.pem").write_bytes(pem)
+    write_certificate(tmp_path / "tls.pem", bits=1024)
     [error] = errors(f'{GATEWAY}certificate = "tls.pem"')
     assert "too weak for TLS" in error and "Join them" not in error

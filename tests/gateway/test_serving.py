@@ -20,9 +20,9 @@ from tests.gateway import upstream
 from tests.gateway.conftest import CHAT
 from tests.support import mounts as mounting
 from tests.support import sleeping_server
+from tests.support.certificates import write_certificate, write_expired_certificate
 from tests.support.daemon import exchange
 from tests.support.load import Load
-from tests.support.programs import program
 from tests.support.waiting import PATIENCE, alive, until
 from trtllmd.gateway.table import TABLE
 from trtllmd.state.files import write_atomic
@@ -509,22 +509,18 @@ def test_turning_it_on_or_off_restarts_no_server(node, gateway):
 
 
 def test_a_certificate_turns_on_tls_and_a_reload_renews_it(node, gateway):
-    def renew(name):
-        argv = f"req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -addext".split()
-        argv += ["subjectAltName=IP:127.0.0.1", "-keyout", "-", "-out", "-"]
-        pem.write_bytes(
-            subprocess.check_output([program("openssl"), *argv], stderr=subprocess.DEVNULL)
-        )
+    def renew():
+        write_certificate(pem)
         context = ssl.create_default_context(cafile=pem)
         gateway.connect = lambda: http.client.HTTPSConnection(
             "127.0.0.1", gateway.port, timeout=PATIENCE, context=context
         )
 
     pem = node.gateway["certificate"] = node.folder / "a cert #1.pem"
-    renew("first")
+    renew()
     gateway.start({"a": upstream.slot()})
     stream = gateway.stream("a", gate := node.gate())
-    renew("second")
+    renew()
     assert node.reload().returncode == 0
     gateway.chat("a")
     gate.open()
@@ -534,3 +530,18 @@ def test_a_certificate_turns_on_tls_and_a_reload_renews_it(node, gateway):
     pem.write_text("half a file")
     assert "needs a certificate and its private key" in node.reload().stderr
     gateway.chat("a")
+
+
+def test_an_expired_certificate_replaces_no_good_one_and_holds_up_no_other_edit(node, gateway):
+    def reload():
+        done = node.reload()
+        return done.returncode == 0, "has expired" in " ".join((done.stdout + done.stderr).split())
+
+    pem = node.gateway["certificate"] = node.folder / "tls.pem"
+    write_expired_certificate(pem)
+    node.run({"a": upstream.slot()})
+    assert reload() == (True, True)
+    write_certificate(pem)
+    assert reload() == (True, False)
+    write_expired_certificate(pem)
+    assert reload() == (False, True)

@@ -3,20 +3,18 @@
 import hashlib
 import ipaddress
 import re
-import ssl
 from contextlib import suppress
 from functools import partial
 
 from trtllmd.common.errors import ConfigError, Problem
 from trtllmd.common.folder_calls import Call, Hung
 from trtllmd.common.record import changed
+from trtllmd.config.certificate import read_certificate
 from trtllmd.config.document import Document
 from trtllmd.config.env_file import read_env_file, sound_assignments
-from trtllmd.config.files import read_text, read_what_is_text, refusal
+from trtllmd.config.files import read_what_is_text, refusal
 from trtllmd.config.settings import GATEWAY_KEYS, GatewaySettings
 from trtllmd.config.tables import TableReader, is_sound
-
-_TOO_WEAK = ("EE_KEY_TOO_SMALL", "CA_KEY_TOO_SMALL", "CA_MD_TOO_WEAK")  # These are OpenSSL's.
 
 
 def read_gateway(
@@ -60,7 +58,7 @@ def with_todays_files(gateway: GatewaySettings) -> GatewaySettings:
                 names = _by_digest({name: key}, keys_file) | names
         gateway = changed(gateway, key_names=names)
     if certificate:
-        text = Call(certificate, partial(_certificate, certificate)).result()
+        text = Call(certificate, partial(read_certificate, certificate)).result()
         gateway = changed(gateway, certificate_text=text)
     return gateway
 
@@ -90,20 +88,7 @@ def _by_digest(keys: dict[str, str], path: str) -> dict[str, str]:
     return names
 
 
-def _certificate(path: str) -> str:
-    """Reads and tests the certificate. A bad one would stop HAProxy, and so every front."""
-    text = read_text(path)
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(path, password="")
-    except OSError as error:
-        reason = error.reason if isinstance(error, ssl.SSLError) else None
-        if reason in _TOO_WEAK:
-            message = f"is too weak for TLS ({reason}). Make one with RSA 2048 and SHA-256."
-            raise refusal(path, message) from None
-        why = f" ({reason})" if reason else ""
-        message = f"needs a certificate and its private key, as PEM with no password{why}."
-        raise refusal(path, f"{message} Join them: cat fullchain.pem privkey.pem") from None
-    return text
-
-
-_FILES = ("keys_file", "key_names", _key_names), ("certificate", "certificate_text", _certificate)
+_FILES = (
+    ("keys_file", "key_names", _key_names),
+    ("certificate", "certificate_text", read_certificate),
+)

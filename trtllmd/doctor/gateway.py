@@ -4,6 +4,7 @@ import os
 import stat
 from contextlib import suppress
 
+from trtllmd.config.certificate import date_problem
 from trtllmd.config.gateway import is_loopback
 from trtllmd.config.settings import NodeSettings
 from trtllmd.doctor.finding import Finding
@@ -19,6 +20,9 @@ def examine(node: NodeSettings) -> Finding:
     if process and process.name != os.path.basename(node.haproxy)[:15]:
         detail = f"port {gateway.port} of the gateway is held by {holder}"
         return Finding("fail", detail, "Stop it, or change gateway.port.")
+    pem, text = gateway.certificate, gateway.certificate_text
+    if pem and text and (problem := date_problem(pem, text)):
+        return Finding("fail", problem.rstrip("."), f"Replace {pem}, and reload.")
     for path in filter(None, (gateway.keys_file, gateway.certificate)):
         with suppress(OSError):
             if os.stat(path).st_mode & (stat.S_IROTH | stat.S_IWOTH):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from trtllmd.common.errors import Problem, Severity
 from trtllmd.common.tasks import in_thread
 from trtllmd.common.text import printable, shorten
+from trtllmd.config.certificate import date_problem
 from trtllmd.config.load import Config
 from trtllmd.config.settings import GatewaySettings
 from trtllmd.node.changes.failing_edits import failing_edit
@@ -116,9 +117,16 @@ class Safeguards:
                 yield Problem(message, key="replicas", slot=kept[0].name)
 
     async def gateway_obstacles(self, new: GatewaySettings | None) -> list[Problem]:
-        """Finds why the gateway can't have a new address, if it can't."""
+        """Finds why the gateway can't have a new address or certificate, if it can't."""
+        if new is None:
+            return []
         old = self._fronts.gateway.settings
-        if new is None or (old and (new.address, new.port) == (old.address, old.port)):
+        return [*await self._address_obstacles(old, new), *await _certificate_problems(old, new)]
+
+    async def _address_obstacles(
+        self, old: GatewaySettings | None, new: GatewaySettings
+    ) -> list[Problem]:
+        if old and (new.address, new.port) == (old.address, old.port):
             return []
         if cause := await self._gate.port_obstacle(new.address, 0):
             return [Problem(f"{cause}. Choose another.", key="gateway.address")]
@@ -153,6 +161,15 @@ class Safeguards:
         is_ours = port in ours | self._fronts.ports or (gateway and gateway.port == port)
         cause = await self._gate.port_obstacle(address, 0 if is_ours else port)
         return cause and f"{cause}. Choose another."
+
+
+async def _certificate_problems(old: GatewaySettings | None, new: GatewaySettings) -> list[Problem]:
+    """Refuses a new certificate that is out of date. The one in use must hold up no other edit."""
+    path, text = new.certificate, new.certificate_text
+    if not (path and text and (message := await in_thread(date_problem, path, text))):
+        return []
+    severity = Severity.WARNING if old and old.certificate_text == text else Severity.ERROR
+    return [Problem(message, key="gateway.certificate", severity=severity)]
 
 
 async def _forbidden_model(new: Blueprint) -> str | None:

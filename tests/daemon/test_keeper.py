@@ -188,6 +188,9 @@ def test_upgrade_moves_to_the_new_code_and_keeps_the_servers(node, installed):
     ("file", "line", "said"),
     [
         ("site/trtllmd/process/keeper.py", "import gone", "No module named 'gone'"),
+        ("site/trtllmd/gateway/server.py", "import gone", "No module named 'gone'"),
+        ("site/trtllmd/hardware/nvml.py", "import gone", "No module named 'gone'"),
+        ("site/trtllmd/hub/helper.py", "import gone", "No module named 'gone'"),
         ("site/trtllmd/api/routes.py", "def (", "SyntaxError"),
         ("site/trtllmd/state/records.py", "FORMAT = 0", "a newer trtllmd wrote this file"),
         ("trtllmd.toml", "[slots.b]\ngpsu = 1", "slots.b"),

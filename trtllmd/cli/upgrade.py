@@ -11,13 +11,23 @@ from trtllmd.common.errors import ConfigError
 from trtllmd.daemon import startup
 from trtllmd.process.keeper import KeeperState
 
-_NEEDED = ("cli.daemon", "daemon.service", "process.shim", "process.keeper")
+# Each of these runs as a process of its own, so the daemon's imports do not test it.
+_PROGRAMS = (
+    "cli.daemon",
+    "daemon.service",
+    "process.shim",
+    "process.keeper",
+    "gateway.server",
+    "hardware.monitor",
+    "gpu.checkpoint_helper",
+    "hub.helper",
+)
 
 
 def main() -> int:
     """Prints the version if this code can start and accepts the config and the state."""
     keeper_state = KeeperState.load(sys.argv[1])
-    for module in _NEEDED:
+    for module in _PROGRAMS:
         importlib.import_module(f"trtllmd.{module}")
     try:
         startup.check_takeover(keeper_state.config, keeper_state.runtime_dir or "")

@@ -38,6 +38,11 @@ def test_an_answer_finishes_however_long_it_takes(sim, change, new_daemon):
         sim.respawn()
     sim.sleep(600)
     assert (old.running, old.signals, sim.proxy.in_flight) == (True, [], {"web.1": 1})
+    shown = sim.shown("web")
+    if shown["other_copy"]:
+        assert shown["other_copy"]["reason"] == "it stops once it has finished 1 request"
+    else:
+        assert "stops once its requests have ended" in shown["warnings"][0]
     sim.proxy.in_flight.clear()
     assert sim.until(lambda: not old.running) < 3
     assert old.status().returncode == 0

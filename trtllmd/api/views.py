@@ -45,6 +45,7 @@ from trtllmd.api.answers import (
     VersionJson,
 )
 from trtllmd.common.net import reach
+from trtllmd.common.text import plural
 from trtllmd.containers.engine import engine_name
 from trtllmd.diagnose.failures import Failure
 from trtllmd.gpu.inventory import GpuUsage
@@ -215,10 +216,14 @@ class Views:
         }
 
     def _copy(self, copy: Copy) -> CopyJson:
+        reason = copy.lifecycle.reason
+        is_finishing = copy.role is Role.OLD and copy.phase is Phase.READY
+        if is_finishing and copy.launch and (count := self._node.fronts.requests_of(copy.launch)):
+            reason = f"it stops once it has finished {plural(count, 'request')}"
         return {
             "role": shown_role(copy),
             "state": copy.phase.state,
-            "reason": self._text(copy.lifecycle.reason),
+            "reason": self._text(reason),
             "launch": copy.launch.record.number if copy.launch else None,
             "pid": copy.launch.pid if copy.launch else None,
             "gpus": [_gpu_name(gpu) for gpu in copy.current.assignment.gpus],

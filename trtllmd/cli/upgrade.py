@@ -11,7 +11,7 @@ from trtllmd.common.errors import ConfigError
 from trtllmd.daemon import startup
 from trtllmd.process.keeper import KeeperState
 
-# Each of these runs as a process of its own, so the daemon's imports do not test it.
+# Between them, these import all that a running node may come to start.
 _PROGRAMS = (
     "cli.daemon",
     "daemon.service",

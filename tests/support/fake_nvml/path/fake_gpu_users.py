@@ -15,7 +15,8 @@ def start_of(pid):
 def users_of(folder, gpu):
     """Returns those that are alive, and that the fake CUDA driver has not checkpointed."""
     found = []
-    for file in folder.glob(f"use.{gpu['uuid']}.*"):
+    prefix = f"use.{gpu['uuid']}."
+    for file in (folder / name for name in os.listdir(folder) if name.startswith(prefix)):
         pid = file.suffix[1:]
         state = Path(os.environ.get("FAKE_CUDA", "/nonexistent"), pid)
         with contextlib.suppress(OSError):

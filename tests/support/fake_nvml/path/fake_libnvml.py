@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import time
+from collections import namedtuple
 from pathlib import Path
 
 from fake_gpu_users import users_of
@@ -15,16 +16,20 @@ PCIE = {"switch": 10, "bridge": 30, "numa": 40, "system": 50}
 FABRIC = {None: (0, 0), "pending": (2, 0), "ready": (3, 0), "failed": (3, 999)}
 RESERVED_MEMORY = 615 * 2**20
 FOLDER = Path(os.environ["FAKE_NVML"])
+_STATE = str(FOLDER / "state.json")
 
-_loaded = (None, None)
+Loaded = namedtuple("Loaded", "file inode state")
+_loaded = None
 
 
 def state():
+    """Each change is a new file. The last one stays open, so that none can get its inode."""
     global _loaded
-    text = (FOLDER / "state.json").read_text()
-    if text != _loaded[0]:
-        _loaded = (text, json.loads(text))
-    return _loaded[1]
+    loaded = _loaded
+    if loaded is None or loaded.inode != os.stat(_STATE).st_ino:
+        file = open(_STATE)  # noqa: SIM115
+        loaded = _loaded = Loaded(file, os.fstat(file.fileno()).st_ino, json.load(file))
+    return loaded.state
 
 
 def mark(what):

@@ -219,7 +219,7 @@ class LoadedChaos(Chaos):
 
         def steady(status):
             slots = [slot for slot in status["slots"] if slot["name"] not in self.sleepers]
-            if self.asks_again(slots):
+            if self.asks_again(status | {"slots": slots}):
                 converged()
                 return False
             return all(s["state"] == "ready" and not s["other_copy"] for s in slots) and slots

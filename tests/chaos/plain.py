@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -195,9 +196,13 @@ class Chaos:
     def processes(self):
         return self.node.processes()
 
-    def asks_again(self, slots):
-        """Rolls out a version that a fault has sent back, since a reload leaves that one out."""
-        drifted = [set_of(slot) for slot in slots if slot["drift"]]
+    def asks_again(self, status):
+        """Rolls out a version that a fault has sent back, since a reload leaves that one out.
+
+        A slot that the same change had added is gone, and only a warning of the node names it.
+        """
+        drifted = [set_of(slot) for slot in status["slots"] if slot["drift"]]
+        drifted += re.findall(r"run `trtllmctl rollout (\w+)`", str(status["daemon"]["warnings"]))
         for name in drifted:
             with contextlib.suppress(OSError, http.client.HTTPException):
                 self.node.api("POST", "/v1/rollout", {"name": name})
@@ -221,7 +226,7 @@ class Chaos:
 
         def exact(status):
             slots = status["slots"]
-            if self.asks_again(slots):
+            if self.asks_again(status):
                 converged()
                 return False
             if {slot["name"] for slot in slots if slot["state"] == "ready"} != names:

@@ -171,7 +171,10 @@ class MixedChaos(LoadedChaos):
 
     def nuisances(self):
         def ways(size):
-            bodies = ({"model": name, "prompt": PROMPT} for name in ("web", *STAND_INS))
+            # Some of these may be llama.cpp. While its metrics are read as often as here, it never
+            # sees a client leave, and would go on to fill its context.
+            asked = {"prompt": PROMPT, "max_tokens": 20}
+            bodies = ({"model": name} | asked for name in ("web", *STAND_INS))
             return [part_of(self.gateway.port, post(COMPLETIONS, one, size, KEY)) for one in bodies]
 
         all_ways = (ways(0), ways(2_000_000), *self.real_nuisances())

@@ -6,10 +6,9 @@ from tests.support.programs import program
 from tests.support.waiting import until
 
 
-def _openssl(arguments, given=b""):
-    return subprocess.run(
-        [program("openssl"), *arguments.split()], input=given, capture_output=True
-    )
+def _openssl(arguments, given=b"", *, check=True):
+    argv = [program("openssl"), *arguments.split()]
+    return subprocess.run(argv, input=given, capture_output=True, check=check)
 
 
 def write_certificate(path, *, bits=2048):
@@ -23,4 +22,4 @@ def write_expired_certificate(path):
     pem = _openssl(f"x509 -new -subj /CN=a -days 0 -key {path}").stdout
     path.write_bytes(pem + key)
     assert b"BEGIN CERTIFICATE" in pem
-    until(lambda: _openssl("x509 -checkend 0", pem).returncode, "the certificate to expire")
+    until(lambda: _openssl("x509 -checkend 0", pem, check=False).returncode, "its expiry")

@@ -55,9 +55,13 @@ def rechecked(pin: Pin) -> Pin:
     return changed(pin, is_whole=True, content=content_of(blobs))
 
 
+def later_download(pin: Pin) -> str | None:
+    """Returns the commit that the cache has got for the revision since the pin was chosen."""
+    commit = cached_commit(pin.wanted)
+    return None if commit in ("", pin.commit, pin.cached_commit) else commit
+
+
 def newer_commit(pin: Pin) -> str | None:
     """Returns the commit of a later download than the pin, unless that changed no loaded file."""
-    commit = cached_commit(pin.wanted)
-    if commit in ("", pin.commit, pin.cached_commit):
-        return None
-    return None if is_same_hub_model(pin, cached_pin(pin.wanted)) else commit
+    commit = later_download(pin)
+    return None if commit and is_same_hub_model(pin, cached_pin(pin.wanted)) else commit

@@ -30,7 +30,7 @@ from trtllmd.hub.cache import (
 )
 from trtllmd.hub.choose import files_to_load
 from trtllmd.hub.client import HubError, Order, Report
-from trtllmd.hub.facts import Pin, Wanted
+from trtllmd.hub.facts import Pin, Wanted, is_same_hub_model
 
 _SPARE_ROOM = 1.05  # Other files share the disk, so a download may not fill it to the last byte.
 _REPORT_EVERY, _INTERRUPT_EVERY = 0.2, 2.0
@@ -78,7 +78,7 @@ def _carry_out(order: Order) -> None:
         blobs = {name: _blob(listed[name]) for name in files if name in listed}
         pin = changed(pin, content=content_of(blobs))
         # An edit of a README, or a new quantization, is no reason to restart a server.
-        if not order.commit and (old := cached_pin(wanted)) and old.content == pin.content:
+        if not order.commit and (old := cached_pin(wanted)) and is_same_hub_model(old, pin):
             pin = old
     missing = missing_files(pin)
     if missing and info.gated:  # Anyone may list a gated model's files.

@@ -31,10 +31,13 @@ def pin_of(wanted: Wanted, known: Pin | None, *, follow: bool) -> Pin | None:
     """
     if known is None or known.wanted != wanted:
         return cache.cached_pin(wanted)
-    newer = cache.cached_pin(wanted) if follow and cache.newer_commit(known) else None
-    pin = newer or cache.rechecked(known)
-    stand_in = None if pin.is_whole else cache.cached_pin(wanted)
-    return stand_in if is_same_hub_model(pin, stand_in) else pin
+    pin, may_move = cache.rechecked(known), follow and cache.later_download(known)
+    if pin.is_whole and not may_move:
+        return pin
+    cached = cache.cached_pin(wanted)
+    if is_same_hub_model(pin, cached):
+        return pin if pin.is_whole else cached
+    return cached if cached and may_move else pin
 
 
 def stays_unpinned(running: Blueprint | None, slot: SlotSettings) -> bool:

@@ -42,8 +42,8 @@ class Draft:
     # Each of these slots restarts for the given reason, even if nothing about it has changed.
     restarts: Mapping[str, str] = field(default_factory=dict)
     drift: str | None = None  # This says why the draft differs from the config on disk.
-    # These were rolled back, and keep that version with the file's secrets, replicas and front.
-    rolled_back: Blueprints = field(default_factory=dict)
+    # These stand in for a held-out version, and have the file's secrets, replicas and front.
+    last_good: Blueprints = field(default_factory=dict)
     notes: tuple[str, ...] = ()
 
 
@@ -70,7 +70,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
     current, wanted, holds = world.in_force, world.wanted, _holds_after(world, draft)
     in_file = (one for one in holds if held_out.is_in(one, draft.blueprints, world.context.node_id))
     held = {name: one for one in in_file for name in one.digests} if draft.on_disk else {}
-    earlier = {name: one for name, one in draft.rolled_back.items() if one.set_name in held}
+    earlier = {name: one for name, one in draft.last_good.items() if one.set_name in held}
     restored = {name for one in earlier.values() for name in held[one.set_name].digests}
     left = {*leave, *held.keys() - restored}
 

@@ -31,7 +31,7 @@ from trtllmd.plan.build import build_plan
 from trtllmd.plan.diff import edited_keys, is_served_alike
 from trtllmd.plan.files import changed_files
 from trtllmd.state.live_config import LiveConfig
-from trtllmd.state.records import Batch, Version
+from trtllmd.state.records import Batch, HeldOut, Version
 from trtllmd.state.versions import is_same, version_of
 
 T = TypeVar("T")
@@ -104,8 +104,8 @@ class Drafts:
         }
         draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
         if not only:
-            earlier, left_out = await self._rolled_back(plan.blueprints)
-            draft = replace(draft, rolled_back=earlier)
+            earlier, left_out = await self._last_good_sets(plan.blueprints)
+            draft = replace(draft, last_good=earlier)
             problems += map(config.locate, left_out)
         problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
         gateway = None if only else config.node.gateway
@@ -137,7 +137,7 @@ class Drafts:
         refuse_any(problems)
         return earlier
 
-    async def _rolled_back(
+    async def _last_good_sets(
         self, on_disk: dict[str, Blueprint]
     ) -> tuple[dict[str, Blueprint], list[Problem]]:
         """Returns the held-out sets that the file gives another name, secret, size or front.
@@ -150,24 +150,31 @@ class Drafts:
         for stored in self._plan.held_out:
             held = held_out.renamed(stored, on_disk, known, node_id)
             members = [one for one in on_disk.values() if one.set_name in held.digests]
-            present = [one for one in self._plan.wanted().values() if one.set_name in held.digests]
             if not (members and held_out.is_in(held, on_disk, node_id)):
                 continue
-            if not present:
-                found |= await self._returning(members)
-            if not (held.ignores_replicas and present):
-                continue
-            is_rearranged = not is_served_alike(present, members)
-            if is_rearranged or (held.is_rollback and _may_have_new_keys(present[0], members[0])):
-                version = version_of(present[0], self._secrets.certain, self._versions.salt)
-                try:
-                    found |= await self._restored(members, version)
-                except (ConfigError, Refused):
-                    if is_rearranged:
-                        problems.append(
-                            Problem(_STAYS, slot=members[0].name, severity=Severity.WARNING)
-                        )
+            try:
+                found |= await self._last_good(held, members)
+            except (ConfigError, Refused):
+                problems.append(Problem(_STAYS, slot=members[0].name, severity=Severity.WARNING))
         return found, problems
+
+    async def _last_good(self, held: HeldOut, members: list[Blueprint]) -> dict[str, Blueprint]:
+        """Returns these held-out slots on their last good version, or none if nothing changes.
+
+        It raises ConfigError or Refused if that version can't take the file's replicas or front.
+        """
+        present = [one for one in self._plan.wanted().values() if one.set_name in held.digests]
+        if not present:
+            return await self._returning(members)
+        if not held.ignores_replicas:
+            return {}
+        version = version_of(present[0], self._secrets.certain, self._versions.salt)
+        if not is_served_alike(present, members):
+            return await self._restored(members, version)
+        with suppress(ConfigError, Refused):
+            if held.is_rollback and _may_have_new_keys(present[0], members[0]):
+                return await self._restored(members, version)
+        return {}
 
     async def _returning(self, members: list[Blueprint]) -> dict[str, Blueprint]:
         """Returns the last good version of a held-out set whose file was missing at the start."""

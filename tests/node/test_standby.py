@@ -650,7 +650,7 @@ def test_a_takeover_does_not_cut_short_the_way_back_from_an_edited_probe(sim):
     assert sim.reload(guarded(1, "--lag=2", health=PROBED | {"timeout": "1s"})).error is None
     assert crash(sim) < 5
     sim.sleep(10)
-    assert "web failed before its edited probe had passed" in sim.shown("web")["drift"]
+    assert "web failed before its edited probe or start_timeout" in sim.shown("web")["drift"]
     assert not sim.node.slots["web"].blueprint.settings.health.timeout_is_set
     launches = len(sim.groups("web"))
     sim.reboot()

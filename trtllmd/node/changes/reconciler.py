@@ -264,7 +264,7 @@ def _cause(setback: Setback, goal: Goal) -> str:
     if not (setback.failure and setback.failure.phase == "serving"):
         what = "did not come up"
     elif goal.stage == "untested" and only_edits_checks(goal):
-        what = "failed before its edited probe had passed"
+        what = "failed before its edited probe or start_timeout was proved"
     else:
         what = "failed on the new version"
     return f"{setback.slot} {what}: {setback.reason}"

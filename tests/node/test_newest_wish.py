@@ -314,6 +314,36 @@ def test_a_set_that_is_stopped_stays_so_with_other_replicas(sim, apply, before, 
     assert set(sim.states().values()) == {"ready"}
 
 
+@pytest.mark.parametrize("apply", ["reload", "boot"])
+@pytest.mark.parametrize("replicas", [None, 2])
+@pytest.mark.parametrize("more", [{}, {"front": None}, {"on_demand": {}}], ids=str)
+def test_a_set_that_is_stopped_stays_so_under_a_new_name(sim, apply, replicas, more):
+    run(sim, web(replicas=replicas))
+    assert sim.reload(web(replicas=replicas, **more)).error is None
+    sim.act("stop", "web")
+    renamed = web(name="chat", replicas=replicas, **more)
+    if apply == "reload":
+        assert sim.reload(renamed).error is None
+    sim.write(renamed)
+    for _ in range(2):
+        sim.sleep(60)
+        assert set(sim.states().values()) == {"stopped"}
+        sim.reboot()
+    sim.sleep(60)
+    assert {name[:4] for name in sim.states()} == {"chat"}
+    sim.act("start", "chat")
+    assert set(sim.states().values()) <= {"ready", "sleeping"}
+
+
+@pytest.mark.parametrize("stays", [False, True], ids=["another version", "a twin"])
+def test_a_slot_that_is_no_mere_rename_of_a_stopped_one_starts(sim, stays):
+    run(sim, web(front=None))
+    sim.act("stop", "web")
+    twins = web(front=None) | web(name="chat", front=None)
+    assert sim.reload(twins if stays else web("--v=2", name="chat", front=None)).error is None
+    assert sim.state("chat") == "ready"
+
+
 def test_a_new_replica_starts_if_only_a_part_of_its_set_is_stopped(sim):
     run(sim, web(replicas=2) | web(name="other-1", front=9001))
     sim.act("stop", "web-1", "other-1")

@@ -13,6 +13,7 @@ from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.daemon import fallback
 from trtllmd.decide import goals, held_out
 from trtllmd.decide.proposal import refuse_any
+from trtllmd.decide.stops import inherited_stops
 from trtllmd.decide.ties import only_in, ways_in
 from trtllmd.node.changes.restore import restored
 from trtllmd.node.errors import Refused
@@ -138,11 +139,13 @@ class LastGood:
         changing = {*old, *heirs}
         staying = {slot: one for slot, one in gone_back.items() if one.set_name not in changing}
         gone = {slot: one for members in old.values() for slot, one in members.items()}
-        placed = self._placed(staying, gone)
+        placed, in_file = self._placed(staying, gone), self._from_file.blueprints
+        stopped = {*self._state.stopped}
+        stopped.update(inherited_stops([*gone.values(), *in_file.values()], in_file, self._state))
 
         def must_prove_itself(new: Blueprint) -> bool:
             is_heir = ways_in({new.name: new}) & ways_in(gone)
-            is_wanted = new.settings.autostart and new.name not in self._state.stopped
+            is_wanted = new.settings.autostart and new.name not in stopped
             is_new = not self._has_served(new.set_name, on_disk[new.set_name])
             return is_wanted and is_new and bool(is_heir or not new.settings.on_demand)
 

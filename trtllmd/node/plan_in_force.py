@@ -1,6 +1,5 @@
 """The only writer of the plan that runs and of the goals, whatever the config file says now."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from trtllmd.common.record import changed
 from trtllmd.config.load import Config
 from trtllmd.config.secret_values import KnownSecrets
 from trtllmd.decide import held_out
+from trtllmd.decide.stops import inherited_stops
 from trtllmd.node.gpus.watch import GpuWatch
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.build import Context
@@ -16,7 +16,7 @@ from trtllmd.plan.diff import is_same_version
 from trtllmd.state.live_config import LiveConfig
 from trtllmd.state.node_file import NodeFile
 from trtllmd.state.paths import in_force_path
-from trtllmd.state.records import Batch, Goal, HeldOut, InForce, NodeState, wanted_plan
+from trtllmd.state.records import Batch, Goal, HeldOut, InForce, wanted_plan
 from trtllmd.state.store import Store
 
 
@@ -207,8 +207,9 @@ class PlanInForce:
         # Others may read the node's state, and the address of a model may hold a password.
         sources = {name: b.survey.facts.source or "" for name, b in self.blueprints.items()}
         harmless = [name for name, text in sources.items() if self._secrets.redact(text) == text]
-        if newcomers := _joining_stopped_sets(known, self._node_file.state):
-            self._node_file.set_stopped(newcomers, stopped=True)
+        if self._node_file.state.stopped:
+            heirs = inherited_stops(known, self.wanted(), self._node_file.state)
+            self._node_file.set_stopped(heirs, stopped=True)
         self._node_file.set_slots(
             {blueprint.name: blueprint.assignment for blueprint in known},
             {name: self.blueprints[name].survey for name in harmless},
@@ -220,17 +221,3 @@ class PlanInForce:
     def forget(self) -> None:
         """Discards the stored plan, so that the next run starts from the config file."""
         self._store.discard(self._path)
-
-
-def _joining_stopped_sets(blueprints: Iterable[Blueprint], state: NodeState) -> list[str]:
-    """Returns the new replicas of each set whose slots an operator has all stopped."""
-    if not state.stopped:
-        return []
-    set_of = {one.name: one.set_name for one in blueprints}
-    stops: dict[str, list[bool]] = {}
-    for slot in state.assignments:
-        # After a boot, only its name tells the set of a slot that the file no longer has.
-        for name in [set_of[slot]] if slot in set_of else [slot, re.sub(r"-\d+$", "", slot)]:
-            stops.setdefault(name, []).append(slot in state.stopped)
-    stopped = {name for name, members in stops.items() if all(members)}
-    return [slot for slot in set_of if slot not in state.assignments and set_of[slot] in stopped]

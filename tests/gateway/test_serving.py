@@ -537,11 +537,16 @@ def test_an_expired_certificate_replaces_no_good_one_and_holds_up_no_other_edit(
         done = node.reload()
         return done.returncode == 0, "has expired" in " ".join((done.stdout + done.stderr).split())
 
+    def is_warned_of():
+        return "has expired" in str(node.status()["daemon"]["warnings"])
+
     pem = node.gateway["certificate"] = node.folder / "tls.pem"
     write_expired_certificate(pem)
     node.run({"a": upstream.slot()})
+    until(is_warned_of, "a warning in status")
     assert reload() == (True, True)
     write_certificate(pem)
     assert reload() == (True, False)
+    until(lambda: not is_warned_of(), "the end of that warning")
     write_expired_certificate(pem)
     assert reload() == (False, True)

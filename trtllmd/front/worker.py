@@ -1,6 +1,5 @@
 """What a worker says of itself, and the commands that bring it in line with the routes."""
 
-import csv
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ _QUESTIONS = (
     "show info",
 )
 _TABLE = re.compile(r"^# (pxname,.*\n(?:.+\n)*)", re.MULTILINE)
+_COLUMNS = 49  # These end with req_tot. All 200 would cost a busy daemon too much time.
 _ENTRY = re.compile(r"^0x[0-9a-f]+ (\S+) (\S+)$", re.MULTILINE)
 _TRACKED = re.compile(r"^0x[0-9a-f]+: key=(\S+) .*conn_cur=(\d+)", re.MULTILINE)
 _WORK = re.compile(r"^0x[0-9a-f]+: key=work:(\S+) .*conn_cnt=(\d+) .*conn_cur=(\d+)", re.MULTILINE)
@@ -73,9 +73,10 @@ class Worker:
 
 
 async def read_worker(master: Master, pid: int) -> Worker:
-    text = await master.ask_worker(pid, *_QUESTIONS)
+    # The tables are most of the answer, so the other patterns are spared a search through them.
+    parts = _TABLE.split(await master.ask_worker(pid, *_QUESTIONS))
+    text, tables = "".join(parts[::2]), list(map(_rows, parts[1::2]))
     fields = dict(_FIELD.findall(text))
-    tables = [list(csv.DictReader(table.splitlines())) for table in _TABLE.findall(text)]
     if len(fields) < 5 or len(tables) < 2:
         raise Unsettled("a worker of HAProxy does not answer")
     fronts: dict[str, Row] = {}
@@ -113,6 +114,12 @@ async def read_worker(master: Master, pid: int) -> Worker:
         work=work if "# table: work" in text else None,
         repeats={route: int(count) for route, count in _AGAIN.findall(text)},
     )
+
+
+def _rows(table: str) -> list[Row]:
+    """Reads the first columns of `show stat`. Their order is fixed, and none is ever quoted."""
+    names, *rows = (line.split(",", _COLUMNS)[:_COLUMNS] for line in table.splitlines())
+    return [dict(zip(names, row, strict=False)) for row in rows]
 
 
 async def may_have_waiting(master: Master, pid: int) -> bool:

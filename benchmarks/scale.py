@@ -63,8 +63,7 @@ def restarts():
                 if done >= count - 200:
                     disk = sum(file.lstat().st_size for file in node.folder.glob("*/**/*"))
                     readings.append((daemon.memory_info().rss, disk))
-            time.sleep(1)
-            return *map(max, zip(*readings, strict=True)), daemon.num_fds(), daemon.num_threads()
+            return *map(max, zip(*readings, strict=True)), *_held_at_rest(daemon)
 
         before, later = after(WARM_UP), after(RESTARTS)
     # Memory and disk get a little room: the allocator's pages, and numbers that gain a digit.
@@ -72,3 +71,12 @@ def restarts():
     kinds += [("descriptors", str, 1), ("threads", str, 1)]
     for (name, show, limit), old, new in zip(kinds, before, later, strict=True):
         yield versus(f"{RESTARTS:,} restarts: {name}", new, "before them", old, limit, show)
+
+
+def _held_at_rest(process):
+    """The fewest descriptors and threads in 5 s: probes add some for a moment, a leak for good."""
+    readings = []
+    for _ in range(100):
+        readings.append((process.num_fds(), process.num_threads()))
+        time.sleep(0.05)
+    return map(min, zip(*readings, strict=True))

@@ -197,6 +197,16 @@ def test_a_listener_that_reload_refused_closes_none_at_the_next_boot(node, slip)
         socket.create_connection(("127.0.0.1", front)).close()
 
 
+def test_a_metrics_port_that_reload_refused_does_not_close_the_old_one_at_a_boot(node):
+    port, taken = node.ports.take(), node.ports.take()
+    node.run({"a": server.slot()}, node={"metrics": f"127.0.0.1:{port}"})
+    edit(node.config, f"127.0.0.1:{port}", f"127.0.0.1:{taken}")
+    with socket.create_server(("127.0.0.1", taken)):
+        assert node.ctl("reload").returncode == 2
+        assert REFUSED in boot(node)
+        socket.create_connection(("127.0.0.1", port)).close()
+
+
 def test_a_new_front_that_cannot_listen_keeps_out_no_other_edit_at_a_boot(node):
     node.settings["haproxy"], taken = program("haproxy"), node.ports.take()
     node.run({"a": server.slot("--version=1")})

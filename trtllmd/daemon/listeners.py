@@ -1,4 +1,4 @@
-"""Finds the fronts, and the gateway, that an edit would close at a start. It blocks."""
+"""Finds the fronts, gateway and metrics port that an edit would close at a start. It blocks."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -31,7 +31,8 @@ def lost(
     problems = []
     if any(not _obstacle(listener) for listener in old.keys() - new.keys()):
         problems += [problem for listener, problem in blocked.items() if listener not in old]
-    cause = unfit(config.node.haproxy) if lacks_haproxy and old and new else None
+    has_fronts = old.keys() - {stored.node.metrics} and new.keys() - {config.node.metrics}
+    cause = unfit(config.node.haproxy) if lacks_haproxy and has_fronts else None
     if cause and not unfit(stored.node.haproxy):
         problems.append(config.locate(Problem(cause, key="node.haproxy")))
     return problems
@@ -48,6 +49,8 @@ def _listeners(
     }
     if gateway := node.gateway:
         found[gateway.address, gateway.port] = "", "gateway.port"
+    if node.metrics:
+        found[node.metrics] = "", "node.metrics"
     return found
 
 

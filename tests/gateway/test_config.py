@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from tests.support.certificates import write_certificate, write_expired_certificate
-from trtllmd.config.certificate import served_date_problem
+from trtllmd.config.certificate import date_problem
 from trtllmd.doctor.gateway import examine
 from trtllmd.plan.client_ports import client_ports
 from trtllmd.plan.fronts import front_ports, front_problems
@@ -140,4 +140,4 @@ def test_a_weak_certificate_is_called_so(errors, tmp_path):
 def test_the_certificate_in_use_is_judged_on_a_python_that_lacks_memfd(tmp_path, monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)
     write_expired_certificate(path := tmp_path / "tls.pem")
-    assert "has expired" in served_date_problem(path.read_text())
+    assert "has expired" in date_problem(path.read_text())

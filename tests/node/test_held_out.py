@@ -41,6 +41,24 @@ def tries(sim):
     return sum(group.flags["v"] == "2" for group in sim.groups("web"))
 
 
+def abort_with_more_replicas(sim):
+    sim.begin_reload(web("--v=2", HANGS, replicas=2))
+    sim.sleep(10)
+    assert sim.daemon()["changing"] == ["web"]
+    sim.wait(sim.begin_abort("web"))
+
+
+@pytest.mark.parametrize("going_back", [fail, abort, abort_with_more_replicas, roll_back])
+@pytest.mark.parametrize("then", [another_edit, reboot, lambda sim: sim.respawn()])
+def test_status_calls_an_edit_unapplied_unless_an_operator_undid_it(sim, going_back, then):
+    run(sim, web("--v=1"), virtual_gpus=4)
+    going_back(sim)
+    then(sim)
+    daemon = sim.daemon()
+    assert "held out" in sim.shown("web")["drift"] and daemon["changing"] == []
+    assert list(daemon["unapplied"]) == (["web"] if going_back is fail else [])
+
+
 @pytest.mark.parametrize("going_back", [fail, abort, roll_back])
 @pytest.mark.parametrize("then", [another_edit, reboot, lambda sim: sim.respawn()])
 def test_nothing_but_its_own_edit_or_rollout_brings_it_back(sim, going_back, then):

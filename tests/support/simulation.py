@@ -209,6 +209,10 @@ class Simulation:
         """The slot's entry in `status`."""
         return Views(self.node, DaemonFacts(1, 0)).slot(self.node.slots[name])
 
+    def daemon(self):
+        """The daemon's part of `status`."""
+        return Views(self.node, DaemonFacts(1, 0)).status([])["daemon"]
+
     def advice(self, name):
         """What `explain` says to do next."""
         views = Views(self.node, DaemonFacts(1, 0))

@@ -39,7 +39,7 @@ AWKWARD_SETTINGS = [
     "ExecStartPre=+touch /run/disturbed",
     "ExecStopPost=+touch /run/disturbed",
     "StandardError=truncate:/root/service.log",
-    "OfALaterSystemd=yes",
+    "MemoryLimit=1T",  # systemd only says that this is deprecated.
 ]
 SETTINGS = """
 [defaults]
@@ -350,6 +350,12 @@ def test_settings_that_the_unit_could_not_start_with_are_refused_and_no_others(f
         assert run.returncode != 0
         assert re.search(rf"(?m)^trtllmd could not start with `{typo}`: .*{why}", run.stdout)
         assert box.run("cat", DROP_IN) == drop_in
+
+    typos = ["LimitNOFLIE=9000", "MemoryMax=lots", f"Enviroment=TOKEN={SECRET}"]
+    run = fleet.play(trtllmd_unit_settings=[*usual, *typos])
+    assert run.returncode != 0 and SECRET not in run.stdout
+    assert "would ignore `LimitNOFLIE=9000`, `MemoryMax=lots`, `Enviroment=...`," in run.stdout
+    assert box.run("cat", DROP_IN) == drop_in
 
     files = {"unit.env": "A=1\n"}
     fleet.converge(trtllmd_unit_settings=usual + AWKWARD_SETTINGS, trtllmd_files=files)

@@ -164,6 +164,8 @@ class DaemonJson(TypedDict):
     gpu_source: str
     stopping: bool
     pulls: list[str]
+    changing: list[str]  # A change of these replica sets or slots is under way.
+    unapplied: dict[str, str]  # By slot, this says why an edit that nobody undid is not in force.
     haproxy_pid: int | None
     gateway: GatewayJson | None
     warnings: list[str]

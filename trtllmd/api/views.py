@@ -91,6 +91,8 @@ class Views:
             "gpu_source": status.gpu_source,
             "stopping": self._node.slots.closing,
             "pulls": self._node.pulls.progress,
+            "changing": status.changing(),
+            "unapplied": {slot: self._redact(why) for slot, why in status.unapplied().items()},
             "haproxy_pid": self._node.fronts.proxy.pid,
             "gateway": self._gateway(),
             "warnings": [self._redact(warning) for warning in status.warnings()],

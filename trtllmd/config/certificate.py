@@ -29,30 +29,28 @@ def read_certificate(path: str) -> str:
     return text
 
 
-def date_problem(path: str, text: str) -> str | None:
-    """Says why clients would refuse the certificate for its dates, or returns None.
-
-    Python can't parse a certificate, so a client that trusts this one shakes hands in memory.
-    """
-    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    client.check_hostname, client.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
-    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
-    try:
-        server.load_cert_chain(path, password="")
-        client.load_verify_locations(cadata="".join(_FIRST_CERTIFICATE.findall(text)[:1]))
-        ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
-        for end in ends * _HANDSHAKE_ROUNDS:
-            with suppress(ssl.SSLWantReadError):
-                end.do_handshake()
-    except (OSError, ValueError) as error:  # Any other fault is for `read_certificate` to judge.
-        if fault := _BAD_DATES.get(getattr(error, "verify_code", 0)):
-            return f"the gateway's certificate {fault}, so clients refuse it."
+def date_problem(text: str) -> str | None:
+    """Says why clients would refuse the certificate for its dates, or returns None."""
+    # OpenSSL wants a file, and the one on disk may since have been renewed.
+    with open(memory_file("certificate"), "wb", buffering=0) as file:
+        file.write(text.encode())
+        try:
+            _shake_hands(f"/proc/self/fd/{file.fileno()}", text)
+        except (OSError, ValueError) as error:  # `read_certificate` judges any other fault.
+            if fault := _BAD_DATES.get(getattr(error, "verify_code", 0)):
+                return f"the gateway's certificate {fault}, so clients refuse it."
     return None
 
 
-def served_date_problem(text: str) -> str | None:
-    """Does the same for the certificate in use, whose file may since have been renewed."""
-    with open(memory_file("certificate"), "wb", buffering=0) as file:
-        file.write(text.encode())
-        return date_problem(f"/proc/self/fd/{file.fileno()}", text)
+def _shake_hands(path: str, text: str) -> None:
+    """Connects, in memory, a client that trusts the certificate, as Python can't parse one."""
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.load_cert_chain(path, password="")
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    client.check_hostname, client.verify_flags = False, ssl.VERIFY_X509_PARTIAL_CHAIN
+    client.load_verify_locations(cadata="".join(_FIRST_CERTIFICATE.findall(text)[:1]))
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    ends = client.wrap_bio(down, up), server.wrap_bio(up, down, server_side=True)
+    for end in ends * _HANDSHAKE_ROUNDS:
+        with suppress(ssl.SSLWantReadError):
+            end.do_handshake()

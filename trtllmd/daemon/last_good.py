@@ -37,7 +37,7 @@ class LastGood:
         """The `absent` slots lack something that may yet come, such as a mount."""
         self._late = {one.set_name for one in from_file.blueprints.values() if one.name in absent}
         self._config_path, self._from_file, self._state = config_path, from_file, found.state
-        self._node = from_file.node
+        self._node, self._file_sets = from_file.node, _sets_of(from_file.blueprints)
         self._context = found.state.context(self._node, from_file.inventory)
         stored = found.durable.versions
         self._versions = {name: file.versions for name, file in stored.items() if file.versions}
@@ -63,11 +63,9 @@ class LastGood:
 
         That can't be told without its files. It is assumed then, unless that version served last.
         """
-        blueprints = self._from_file.blueprints
-        late = {name: _sets_of(blueprints)[name] for name in self._late & held.digests.keys()}
-        return held_out.is_in(held, blueprints, self._context.node_id) or any(
-            name in self._versions and not self._is_same(self._versions[name][0], members)
-            for name, members in late.items()
+        return held_out.is_in(held, self._from_file.blueprints, self._context.node_id) or any(
+            not self._is_same(self._versions[name][0], self._file_sets[name])
+            for name in self._late & held.digests.keys() & self._versions.keys()
         )
 
     def _without(self, held: HeldOut, plan: InForce) -> InForce:
@@ -212,7 +210,7 @@ class LastGood:
 
         Its last good version may then be on the same late mount, and is worth waiting for.
         """
-        is_removed = name not in _sets_of(self._from_file.blueprints)
+        is_removed = name not in self._file_sets
         return name in self._late or (is_removed and not self._late <= self._versions.keys())
 
     def _placed(self, staying: Blueprints, earlier: Blueprints) -> Blueprints:

@@ -24,7 +24,9 @@ def rolled_back(
     name: str, undone: Collection[Blueprint], kept: Iterable[Blueprint], reason: str, node_id: str
 ) -> HeldOut:
     """Returns the record that keeps out the set's `undone` version, in favour of the `kept` one."""
-    broad = HeldOut(digests={}, reason=reason, is_rollback=True, with_any_commit=True)
+    broad = HeldOut(
+        digests={}, reason=reason, is_rollback=True, by_operator=True, with_any_commit=True
+    )
     held = _holding(broad, [name], undone, node_id)
     if held.digests != _digests(broad, [name], kept, node_id):
         return held

@@ -21,7 +21,7 @@ def examine(node: NodeSettings) -> Finding:
         detail = f"port {gateway.port} of the gateway is held by {holder}"
         return Finding("fail", detail, "Stop it, or change gateway.port.")
     pem, text = gateway.certificate, gateway.certificate_text
-    if pem and text and (problem := date_problem(pem, text)):
+    if text and (problem := date_problem(text)):
         return Finding("fail", problem.rstrip("."), f"Replace {pem}, and reload.")
     for path in filter(None, (gateway.keys_file, gateway.certificate)):
         with suppress(OSError):

@@ -7,7 +7,7 @@ from typing import Literal
 from trtllmd.allocation.assignment import AssignedGpu
 from trtllmd.allocation.claims import Claims
 from trtllmd.common.folder_calls import NO_ANSWER, FolderCalls
-from trtllmd.config.certificate import served_date_problem
+from trtllmd.config.certificate import date_problem
 from trtllmd.groups.base import Backend
 from trtllmd.node.changes.drift import Drift
 from trtllmd.node.fronts.fronts import Fronts
@@ -62,7 +62,7 @@ class NodeStatus:
     async def _look_at_certificate(self) -> None:
         gateway, problem = self._fronts.gateway.settings, None
         if gateway and gateway.certificate_text:
-            look = partial(served_date_problem, gateway.certificate_text)
+            look = partial(date_problem, gateway.certificate_text)
             try:
                 problem = await self._certificates.call(look)
             except OSError:
@@ -98,6 +98,15 @@ class NodeStatus:
             for name in self._mixed_sets()
         )
         return found
+
+    def changing(self) -> list[str]:
+        """Returns the replica sets and slots whose change, or way back, has not ended."""
+        return [name for name, goal in self._plan.goals.items() if goal.is_under_way]
+
+    def unapplied(self) -> dict[str, str]:
+        """Says, by slot, why an edit is not in force, unless an operator has undone that edit."""
+        undone = tuple(held.reason for held in self._plan.held_out if held.by_operator)
+        return {slot: why for slot, why in self._plan.drift.items() if not why.startswith(undone)}
 
     def _mixed_sets(self) -> list[str]:
         """Returns the sets that a change has left on two versions, as when its way back failed."""

@@ -41,7 +41,8 @@ class HeldOut(Record):
     """A version that failed or was rolled back, which no reload or boot may bring in again."""
 
     digests: dict[str, str]  # By replica set. Sets that changed together are held out together.
-    reason: str
+    reason: str  # The drift of its slots begins with this.
+    by_operator: bool = False  # It was rolled back or aborted, and did not fail.
     # A version that failed may work with another secret, front or timeout. One that an operator
     # has rolled back or aborted stays out with any.
     is_rollback: bool = False

@@ -77,26 +77,27 @@ class Goals:
 
     def abort(self, world: World, names: Sequence[str], cause: str) -> None:
         """Turns these sets' goals round for an operator."""
-        aborted = {name: world.goals[name] for name in names}
-        is_rollback = held_out.is_of_version_alone(aborted, world.context.node_id)
-        self.go_back(world, names, cause, holds=True, is_rollback=is_rollback)
+        self.go_back(world, names, cause, holds=True, by_operator=True)
 
     def go_back(
         self,
         world: World,
-        names: Iterable[str],
+        names: Collection[str],
         cause: str,
         *,
         holds: bool,
-        is_rollback: bool = False,
+        by_operator: bool = False,
     ) -> None:
         """Turns these sets' goals round. With `holds`, their version on disk is also held out."""
-        plan = self._plan
+        plan, node_id = self._plan, world.context.node_id
+        is_rollback = by_operator and held_out.is_of_version_alone(
+            {name: world.goals[name] for name in names}, node_id
+        )
         if names := [name for name in names if plan.goals[name].stage != "back"]:
             self._events.add("daemon", f"rolling back: {cause}", warning=True)
         self.hold_again(names)
         on_disk = [name for name in names if plan.goals[name].earlier_drift is None]
-        reason, node_id = f"rolled back, as {cause}", world.context.node_id
+        reason = f"rolled back, as {cause}"
         if is_rollback and on_disk:
             kept = filter(None, plan.goals[on_disk[0]].good.values())
             held = held_out.rolled_back(on_disk[0], world.wanted.values(), kept, reason, node_id)
@@ -104,7 +105,7 @@ class Goals:
             failed = {name: plan.goals[name] for name in on_disk}
             held = held_out.failed(failed, world.wanted.values(), reason, node_id)
         if holds and on_disk:
-            plan.hold_out([*plan.held_out, held])
+            plan.hold_out([*plan.held_out, changed(held, by_operator=by_operator)])
         in_file = [name for name in on_disk if any(plan.goals[name].target.values())]
         for name in names:
             goal = plan.goals[name]

@@ -165,8 +165,8 @@ class Safeguards:
 
 async def _certificate_problems(old: GatewaySettings | None, new: GatewaySettings) -> list[Problem]:
     """Refuses a new certificate that is out of date. The one in use must hold up no other edit."""
-    path, text = new.certificate, new.certificate_text
-    if not (path and text and (message := await in_thread(date_problem, path, text))):
+    text = new.certificate_text
+    if not (text and (message := await in_thread(date_problem, text))):
         return []
     severity = Severity.WARNING if old and old.certificate_text == text else Severity.ERROR
     return [Problem(message, key="gateway.certificate", severity=severity)]

@@ -1,16 +1,18 @@
-"""Fails if trtllmd.service could not start with new settings, and leaves the running one alone.
+"""Fails if trtllmd.service would not start with new settings, or ignore one. It is left running.
 
 The trial is a file in /run that holds the unit and all its drop-ins, since systemd-run takes only
 some settings, and no specifiers. A new name needs no daemon-reload, which may cost containers
 their GPUs.
 """
 
+import json
 import os
 import re
 import secrets
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ansible.module_utils.basic import AnsibleModule
 
@@ -56,6 +58,11 @@ FIND = (
 )
 
 
+class Outcome(NamedTuple):
+    obstacle: "str | None"  # This says why the unit did not start.
+    ignored: list  # systemd could make nothing of these settings.
+
+
 def settings_of(text):
     """Returns the keys and values of a unit file's [Service] section."""
     text = re.sub(r"(?m)^\s*[#;].*\n?", "", text).replace("\\\n", " ")
@@ -92,8 +99,8 @@ def words_of(value):
 
 
 def harmless(settings, python, config):
-    """Returns the lines of the trial's unit, and the folders that it will make."""
-    lines, folders = ["[Service]"], []
+    """Returns each line of the trial's unit with its setting, and the folders that it will make."""
+    lines, folders = [("[Service]", None)], []
     for key, written in settings:
         value = re.sub("%.", lambda found: NAMES.get(found[0], found[0]), written)
         if re.fullmatch(LEFT_OUT, key) or (config in value and not os.path.exists(config)):
@@ -113,23 +120,21 @@ def harmless(settings, python, config):
             value = shlex.join(new)
         elif key in ("StandardOutput", "StandardError"):
             value = re.sub("^(file|truncate):", "append:", value)
-        lines.append(f"{key}={value}")
+        lines.append((f"{key}={value}", (key, written)))
     return lines, folders
 
 
-def obstacle(module, settings):
-    """Returns why a unit with these settings does not start, or None if it does."""
+def trial(module, settings):
+    """Starts a unit that has these settings, and returns the outcome."""
     lines, folders = harmless(settings, module.params["python"], module.params["config"])
     unit = Path(f"/run/systemd/system/trtllmd_trial_{secrets.token_hex(4)}.service")
     try:
         unit.touch(mode=0o600)
-        unit.write_text("\n".join(lines) + LAST_WORD)
+        unit.write_text("\n".join(line for line, _ in lines) + LAST_WORD)
         status, _, said = module.run_command(["systemctl", "start", "--wait", unit.name])
-        if status == 0:
-            return None
         module.run_command(["journalctl", "--sync"])
         matches = [f"UNIT={unit.name}", "+", f"_SYSTEMD_UNIT={unit.name}"]
-        _, log, _ = module.run_command(["journalctl", "--quiet", "--output=cat", *matches])
+        _, log, _ = module.run_command(["journalctl", "--quiet", "--output=json", *matches])
     finally:
         module.run_command(["systemctl", "stop", unit.name])
         module.run_command(["systemctl", "reset-failed", unit.name])
@@ -137,13 +142,38 @@ def obstacle(module, settings):
         for folder in reversed(folders):
             with suppress(OSError):
                 folder.rmdir()
+    entries = [json.loads(line) for line in log.splitlines()]
+    why = obstacle(entries, said).replace(unit.name, "trtllmd.service") if status else None
+    ignored = ignored_lines(entries, unit)
+    return Outcome(why, [one for number, (_, one) in enumerate(lines, 1) if number in ignored])
+
+
+def ignored_lines(entries, unit):
+    """Returns the numbers of the lines whose key or value systemd did not understand."""
+    return {
+        int(entry["CONFIG_LINE"])
+        for entry in entries
+        if entry.get("CONFIG_FILE") == str(unit) and "ignoring" in str(entry["MESSAGE"]).lower()
+    }
+
+
+def obstacle(entries, said):
+    """Returns why a unit did not start, from its journal or else from what systemctl said."""
+    log = "\n".join(str(entry["MESSAGE"]) for entry in entries)
     # No other lines are repeated, as systemd quotes a setting that it ignores, secret or not.
     telling = (
         r"(?m)^(?:\S+service: )?(Failed to (?!start|parse|resolve).*|.*Refusing.*|.*status=\d.*)"
     )
     found = re.findall(telling, log) or said.splitlines()[:1]
     why = "; ".join(dict.fromkeys(line.rstrip(".") for line in found))
-    return why.replace("/run/systemd/unit-root", "").replace(unit.name, "trtllmd.service")
+    return why.replace("/run/systemd/unit-root", "")
+
+
+def shown(setting):
+    """Returns the setting as a message may quote it, without a value that could hold a secret."""
+    key, value = setting
+    may_be_secret = re.match("Env|Set|Exec", key, re.IGNORECASE) or "=" in value
+    return f"`{key}={'...' if may_be_secret and key != 'EnvironmentFile' else value}`"
 
 
 def main():
@@ -155,9 +185,16 @@ def main():
     ours = settings_of(module.params["text"])
 
     def with_first(count):
-        return obstacle(module, shipped + before + ours[:count] + after)
+        return trial(module, shipped + before + ours[:count] + after)
 
-    if (why := with_first(len(ours))) is None:
+    why, ignored = with_first(len(ours))
+    if ignored := [setting for setting in ours if setting in ignored]:
+        module.fail_json(
+            msg=f"This host's systemd would ignore {', '.join(map(shown, ignored))}, as it knows "
+            "no such key or value. Correct that in trtllmd_unit_settings. "
+            "The unit keeps its old settings."
+        )
+    if why is None:
         module.exit_json(changed=False)
     is_prepared = any(
         key == "ExecStartPre" and re.match("[-@:]*[+!]", value)
@@ -171,11 +208,9 @@ def main():
     for count in reversed(range(len(ours))):
         if ours[count - 1 : count] == [("ExecStart", "")]:  # This goes with the next line.
             continue
-        if (earlier := with_first(count)) is None:
-            key, value = ours[count]
-            shown = "..." if re.fullmatch(r"Environment|Set\w+|Exec\w+", key) else value
+        if (earlier := with_first(count).obstacle) is None:
             module.fail_json(
-                msg=f"trtllmd could not start with `{key}={shown}`: {why}. Correct that in "
+                msg=f"trtllmd could not start with {shown(ours[count])}: {why}. Correct that in "
                 "trtllmd_unit_settings or trtllmd_engine_group, or first make what it names. "
                 "The unit keeps its old settings."
             )

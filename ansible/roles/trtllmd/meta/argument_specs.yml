@@ -70,7 +70,7 @@ argument_specs:
       trtllmd_unit_settings:
         description: >-
           Lines for the unit's C([Service]) section. They apply from its next start, and are refused
-          if it could not start with them. That trial looks for your commands, but does not run them.
+          if it could not start with them, or would ignore one. That trial looks for your commands, but does not run them.
         type: list
         elements: str
         default: []

@@ -63,11 +63,7 @@
 
 - name: Refuse to pass while the inventory's version of a slot has failed
   vars:
-    __trtllmd_node: "{{ __trtllmd_outcome.stdout | from_json }}"
-    # A slot that the failed change was to add is only in the warnings.
-    __trtllmd_failures: >-
-      {{ (__trtllmd_node.slots | map(attribute='drift') | select | list + __trtllmd_node.daemon.warnings)
-         | select('search', __trtllmd_failure_pattern) | unique | list }}
+    __trtllmd_unapplied: "{{ (__trtllmd_outcome.stdout | from_json).daemon.unapplied }}"
   ansible.builtin.fail:
-    msg: "{{ __trtllmd_failures | join('\n') }}"
-  when: not ansible_check_mode and __trtllmd_failures | length > 0
+    msg: "{{ __trtllmd_unapplied.items() | map('join', ': ') | join('\n') }}"
+  when: not ansible_check_mode and __trtllmd_unapplied | length > 0

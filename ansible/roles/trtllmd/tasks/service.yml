@@ -53,13 +53,14 @@
     argv: "{{ __trtllmd_ctl + ['status', '--json'] }}"
   register: __trtllmd_status
   changed_when: false
-  failed_when: false
-  when: __trtllmd_preview is not skipped
+  failed_when: "'\"daemon\":' not in __trtllmd_status.stdout"
+  when: __trtllmd_preview is not skipped and not ansible_check_mode
 
 # With nothing to change, it still waits for an earlier change, and ends a complaint that is outdated.
 - name: Reload, and wait for the slots that change
   vars:
     __trtllmd_pending: "{{ __trtllmd_preview.stdout | from_json }}"
+    __trtllmd_daemon: "{{ (__trtllmd_status.stdout | from_json).daemon }}"
   ansible.builtin.command:
     argv: "{{ __trtllmd_ctl + ['reload'] }}"
   register: __trtllmd_reloaded
@@ -70,4 +71,4 @@
       __trtllmd_compared is changed or __trtllmd_pending.node | length > 0
       or __trtllmd_pending.changes | rejectattr('kind', 'eq', 'untouched') | list | length > 0
       or __trtllmd_metrics.content is search('(?m)^trtllmd_config_refused 1')
-      or __trtllmd_status.stdout is search('a rollout of [^ ]+ is |' ~ __trtllmd_failure_pattern)
+      or __trtllmd_daemon.changing | length > 0 or __trtllmd_daemon.unapplied | length > 0

@@ -62,6 +62,3 @@ __trtllmd_view:
 __trtllmd_view_keys: (Environment(File)?|SupplementaryGroups|Bind(ReadOnly)?Paths|PrivateTmp|ProtectHome)=
 
 __trtllmd_was_running: "{{ __trtllmd_unit.stdout is search('ActiveState=(active|reloading)') }}"
-
-# What `status` says of a change that went back, unless an operator asked for that.
-__trtllmd_failure_pattern: "rolled back, as (?!an operator )"

@@ -161,6 +161,8 @@ def test_docker_without_cdi_gets_gpus_with_a_warning(node, engine, boxed):
     assert "passed with --gpus" in " ".join(node.trtllmd("check").stderr.split())
     assert "warn  cdi" in node.trtllmd("doctor").stdout
     assert "--gpus=" in node.trtllmd("plan").stdout
+    said = " ".join(node.reload({"a": boxed(gpus=[1, 3]), "b": boxed(gpus=[0])}).stdout.split())
+    assert said.count("passed with --gpus") == 1 and "The same goes for b." in said
 
 
 def test_no_prune_takes_a_sleepers_image_after_its_tag_has_moved(node, engine, boxed):
@@ -194,6 +196,32 @@ def test_a_rollback_of_an_image_outlasts_a_reload_that_cannot_see_it(node, engin
         engine("tag", second, tag)
     assert "held out" in node.ctl("reload").stdout
     assert node.slot("a")["container"]["image_id"] == first
+
+
+@only("docker")
+@pytest.mark.parametrize("pull", ["missing", "never"])
+def test_a_rollback_outlasts_a_prune_of_the_image_that_it_undid(node, engine, boxed, pull):
+    def slot(tag):
+        return boxed(container={"image": f"localhost/undone-{pull}:{tag}", "pull": pull})
+
+    first = engine.derive(f"localhost/undone-{pull}:1", "ENV V=1")
+    engine.derive(bad := f"localhost/undone-{pull}:2", "ENV V=2")
+    node.run({"a": slot(1)})
+    assert node.reload({"a": slot(2)}).returncode == node.ctl("rollback", "a").returncode == 0
+    engine("rmi", bad)
+    reloaded = node.ctl("reload")
+    assert reloaded.returncode == 0 and "held out" in reloaded.stdout
+    assert "pulled first" not in reloaded.stdout
+    node.stop()
+    node.start()
+    assert node.wait_state("a", "ready")["container"]["image_id"] == first
+    assert node.reload({"b": slot(2)}).returncode == 0
+    assert node.slot("b")["container"]["image_id"] == first
+
+    mended = engine.derive(bad, "ENV V=3")
+    assert node.ctl("reload").returncode == 0
+    assert node.slot("b")["container"]["image_id"] == mended
+    assert f"{bad} ({mended[:19]})" in node.ctl("history", "b").stdout
 
 
 @only("docker", "podman")

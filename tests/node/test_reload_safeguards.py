@@ -366,7 +366,31 @@ def test_no_change_stops_a_server_on_a_cordoned_card_that_has_nowhere_to_go(sim,
         sim.reload(web("--v=3", gpus=gpus))
     with pytest.raises(ConfigError, match="is cordoned"):
         sim.rollback("web")
+    sim.write(web("--v=2", gpus=gpus))
+    for dry_run in (True, False):
+        with pytest.raises(ConfigError, match=r"is cordoned .* would be stopped"):
+            sim.wait(sim.node.reloader.reload(0, only="web", force=True, dry_run=dry_run))
     assert (sim.state("web"), running(sim, "web")) == ("ready", ["2"])
+
+
+@pytest.mark.parametrize("front", [9000, None])
+@pytest.mark.parametrize("force", [False, True])
+def test_a_cordon_during_a_rollout_costs_no_replica_that_has_nowhere_to_go(sim, force, front):
+    run(sim, web("--v=1", replicas=2, front=front), virtual_gpus=2)
+    sim.write(web("--v=1" if force else "--v=2", replicas=2, front=front))
+    rollout = sim.begin(sim.node.reloader.reload(0, only="web", force=force))
+    sim.sleep(10)
+    sim.cordon(*sim.gpus("web-2"))
+    assert "is cordoned" in sim.wait(rollout).error
+    assert set(sim.states().values()) == {"ready"} and len(sim.groups("web-2")) == 1
+
+
+@pytest.mark.parametrize("front", [9000, None])
+def test_a_forced_rollout_moves_a_slot_off_a_cordoned_card(sim, front):
+    run(sim, web("--v=1", front=front), virtual_gpus=2)
+    sim.cordon(0)
+    assert sim.wait(sim.node.reloader.reload(0, only="web", force=True)).error is None
+    assert (sim.state("web"), sim.gpus("web")) == ("ready", [1])
 
 
 @pytest.mark.parametrize("card", [0, 1])

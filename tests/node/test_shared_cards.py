@@ -197,6 +197,17 @@ def test_a_drained_sharer_evicts_a_slot_that_can_move_before_it_takes_a_pinned_o
     assert sim.gpus("moves") != [0] and served(sim, "a") < 30
 
 
+@pytest.mark.parametrize("then", ["restart", "reboot"])
+def test_sharers_that_start_anew_leave_a_card_to_a_slot_that_has_lost_its_own(sim, then):
+    run(sim, {"a": sized(30), "big": sized(45), "b": sized(30), "chat": slot()}, virtual_gpus=3)
+    assert sim.reload({"a": sized(30), "b": sized(30), "chat": slot()}).error is None
+    sim.cordon(*sim.gpus("chat"), drain=True)
+    assert sim.gpus("a") != sim.gpus("b") and sim.state("chat") == "waiting"
+    sim.reboot() if then == "reboot" else sim.act("restart", "b")
+    sim.until_ready()
+    assert sim.gpus("a") == sim.gpus("b")
+
+
 def test_a_drain_into_a_pinned_sleepers_room_refuses_no_reload_that_takes_no_more(sim):
     def slots(own=16, a=36, **more):
         always = {"own": sized(own, gpus=[0]), "moves": sized(30, front=9100)}

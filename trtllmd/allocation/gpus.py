@@ -29,7 +29,9 @@ def place_gpus(
     place = partial(_place, requests, pool, relocate=relocate, avoided=avoided, lenders=lenders)
     placed = place(previous)
     sharers = [one for one in requests if one.shared and isinstance(one.gpus, int)]
-    if not (sharers and _misfits(placed)):
+    could_move = (one for one in requests if isinstance(one.gpus, int))
+    lacks_room = _misfits(placed) or any(placed[one.name].unplaced for one in could_move)
+    if not (sharers and lacks_room):
         return placed
     always = [one for one in requests if not one.on_demand]
 

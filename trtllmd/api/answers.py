@@ -276,6 +276,7 @@ class VersionJson(TypedDict):
     keys: list[str]
     model_path: str | None
     image: str | None
+    image_id: str | None
     running: bool
     settings: dict[str, Any]
 

@@ -243,6 +243,7 @@ class Views:
                 "keys": list(version.keys),
                 "model_path": self._text(version.model_path or version.settings.model),
                 "image": version.image.name if version.image else None,
+                "image_id": version.image.id if version.image else None,
                 "running": versions.is_running(version, slot),
                 "settings": self._node.secrets.redactor.deep(
                     version.settings.model_dump(exclude_defaults=True)

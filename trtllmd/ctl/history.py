@@ -43,7 +43,7 @@ def render(answer: HistoryJson) -> list[str]:
         details = {
             "changed": ", ".join(one["keys"]),
             "model": one["model_path"],
-            "image": one["image"],
+            "image": one["image"] and f"{one['image']} ({(one['image_id'] or '')[:19]})",
         }
         lines += [
             row,

@@ -100,8 +100,19 @@ def is_of_version_alone(goals: Mapping[str, Goal], node_id: str) -> bool:
 
 
 def is_in(held: HeldOut, blueprints: Mapping[str, Blueprint], node_id: str) -> bool:
-    """Says whether the plan still has exactly what is held out. An edit of any set ends that."""
-    return _digests(held, held.digests, blueprints.values(), node_id) == held.digests
+    """Says whether the plan still has exactly what is held out. An edit of any set ends that.
+
+    An image that the host lacks counts as the one held out, which is just what a prune removes.
+    """
+    plan = blueprints.values()
+    if _lacks_image(plan, held.digests):
+        return _digests(held, held.digests, plan, node_id, resolved=False) == held.config_digests
+    return _digests(held, held.digests, plan, node_id) == held.digests
+
+
+def _lacks_image(plan: Iterable[Blueprint], sets: Container[str]) -> bool:
+    containers = (one.survey.container for one in plan if one.set_name in sets)
+    return any(container and not container.image.id for container in containers)
 
 
 def is_out_of_sight(
@@ -130,7 +141,11 @@ def renamed(
     old_names = [name for name in held.digests if name in known and name not in sets]
     for name in sorted(new_names) if held.is_rollback else ():
         moved = _holding(held, [*old_names, name], on_disk.values(), node_id)
-        if moved.digests[name] in held.digests.values():
+        if _lacks_image(on_disk.values(), [name]):
+            for old, digest in held.config_digests.items():
+                if digest == moved.config_digests[name]:
+                    return changed(moved, digests=moved.digests | {name: held.digests[old]})
+        elif moved.digests[name] in held.digests.values():
             return moved
     return held
 

@@ -177,12 +177,17 @@ class Gate:
             return lacks
         return await self._gpu_users.future_obstacle(assignment, freed)
 
+    def lack_of_gpus(self, blueprint: Blueprint) -> str:
+        """Returns why a launch could use neither its own GPUs nor any others, or nothing."""
+        if not self._gpus.trouble(blueprint.assignment):
+            return ""
+        placed = self._place_again(blueprint)
+        return placed if isinstance(placed, str) else placed.assignment.unplaced
+
     async def restart_obstacle(self, blueprint: Blueprint) -> str | None:
         """Returns why a running slot could not launch again, for lack of its files or a GPU."""
-        if self._gpus.trouble(blueprint.assignment):
-            placed = self._place_again(blueprint)
-            if lack := placed if isinstance(placed, str) else placed.assignment.unplaced:
-                return lack
+        if lack := self.lack_of_gpus(blueprint):
+            return lack
         survey, refusal = await self.survey(blueprint)
         if not refusal and (pin := survey.facts.hub) and not pin.is_whole:
             way_out = f"`hf download {pin.wanted.repo} --revision {pin.commit}` fetches it"
@@ -209,7 +214,7 @@ class Gate:
         if place.gpu_ids & shunned:
             in_use = self._claims.too_full(place, lambda claim: claim.slot != old.name)
             new = self._place_again(old, shunned.union(in_use))
-        elif place.shared and self._slots.on_demand:  # It joins the others if a sleeper lacks room.
+        elif place.shared:  # It joins the others if a slot lacks room.
             new = self._place_again(old)
         else:
             return None

@@ -1,7 +1,7 @@
 """Reads what a command asks for from the disk, within a deadline. It changes nothing."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
@@ -13,7 +13,7 @@ from trtllmd.config.load import Config, load_config
 from trtllmd.config.secret_values import KnownSecrets, secrets_of
 from trtllmd.config.settings import FOLDER_KEYS, NodeSettings
 from trtllmd.decide import held_out
-from trtllmd.decide.proposal import Draft, OnDisk, propose, refuse_any, softened
+from trtllmd.decide.proposal import Draft, OnDisk, Proposal, propose, refuse_any, softened
 from trtllmd.diagnose.signatures import load_signatures
 from trtllmd.gpu.inventory import Inventory
 from trtllmd.gpu.monitor_client import read_inventory
@@ -31,7 +31,7 @@ from trtllmd.plan.build import build_plan
 from trtllmd.plan.diff import edited_keys, is_served_alike
 from trtllmd.plan.files import changed_files
 from trtllmd.state.live_config import LiveConfig
-from trtllmd.state.records import Batch, HeldOut, Version
+from trtllmd.state.records import HeldOut, Version
 from trtllmd.state.versions import is_same, version_of
 
 T = TypeVar("T")
@@ -92,6 +92,7 @@ class Drafts:
         problems = softened(
             [*self._folder_problems(config), *plan.problems], wanted, plan.blueprints
         )
+        problems = list(self._for_held_out(problems, plan.blueprints, named))
         problems += await self._safeguards.emptied_files(config, only)
         try:
             signatures = await in_thread(load_signatures, config.node.signatures)
@@ -107,17 +108,31 @@ class Drafts:
             earlier, left_out = await self._last_good_sets(plan.blueprints)
             draft = replace(draft, last_good=earlier)
             problems += map(config.locate, left_out)
-        problems += map(config.locate, await self._safeguards.obstacles(self._batch_of(draft)))
+        problems += map(config.locate, await self._safeguards.obstacles(self._proposal(draft)))
         gateway = None if only else config.node.gateway
         problems += map(config.locate, await self._safeguards.gateway_obstacles(gateway))
         refuse_any(problems)
-        return replace(draft, notes=tuple(map(str, problems)))
+        return replace(draft, notes=tuple(_each_once(problems)))
+
+    def _for_held_out(
+        self, problems: Iterable[Problem], on_disk: dict[str, Blueprint], named: list[str]
+    ) -> Iterator[Problem]:
+        """Lets the version of a held-out slot lack its image or model, as it will not launch."""
+        asked = {one.set_name for one in on_disk.values() if one.name in named}
+        holds = (one for one in self._holds_in(on_disk) if asked.isdisjoint(one.digests))
+        sets = {name for one in holds for name in one.digests}
+        for problem in problems:
+            is_held = problem.slot in on_disk and on_disk[problem.slot].set_name in sets
+            if is_held and problem.severity is Severity.ABSENT:
+                yield replace(problem, severity=Severity.WARNING)
+            elif not (is_held and problem.severity is Severity.NOTE):
+                yield problem
 
     async def _of_version(self, name: str, version: Version) -> Draft:
         members = [old for old in self._plan.blueprints.values() if old.set_name == name]
         try:
             draft = Draft(await self._restored(members, version), only=name)
-            refuse_any(await self._safeguards.obstacles(self._batch_of(draft)))
+            refuse_any(await self._safeguards.obstacles(self._proposal(draft)))
         except ConfigError as error:
             place = f"version {version.number} of {name}"
             raise ConfigError(replace(problem, file=place) for problem in error.problems) from None
@@ -137,6 +152,13 @@ class Drafts:
         refuse_any(problems)
         return earlier
 
+    def _holds_in(self, on_disk: dict[str, Blueprint]) -> list[HeldOut]:
+        """Returns the held-out versions that the file still has, under their names there."""
+        node_id = self._plan.context().node_id
+        known = {one.set_name for one in (self._plan.blueprints | self._plan.wanted()).values()}
+        holds = (held_out.renamed(one, on_disk, known, node_id) for one in self._plan.held_out)
+        return [one for one in holds if held_out.is_in(one, on_disk, node_id)]
+
     async def _last_good_sets(
         self, on_disk: dict[str, Blueprint]
     ) -> tuple[dict[str, Blueprint], list[Problem]]:
@@ -145,12 +167,8 @@ class Drafts:
         Each has its last good version. The problems name the sets that can't have that.
         """
         found, problems = dict[str, Blueprint](), []
-        node_id = self._plan.context().node_id
-        known = {one.set_name for one in (self._plan.blueprints | self._plan.wanted()).values()}
-        for stored in self._plan.held_out:
-            held = held_out.renamed(stored, on_disk, known, node_id)
-            members = [one for one in on_disk.values() if one.set_name in held.digests]
-            if not (members and held_out.is_in(held, on_disk, node_id)):
+        for held in self._holds_in(on_disk):
+            if not (members := [one for one in on_disk.values() if one.set_name in held.digests]):
                 continue
             try:
                 found |= await self._last_good(held, members)
@@ -186,8 +204,8 @@ class Drafts:
                 return await self._restored(members, good)
         return {}
 
-    def _batch_of(self, draft: Draft) -> Batch:
-        return propose(self._snapshots.take(), draft).batch
+    def _proposal(self, draft: Draft) -> Proposal:
+        return propose(self._snapshots.take(), draft)
 
     async def _is_on_disk(self, blueprints: Iterable[Blueprint]) -> bool:
         with suppress(ConfigError, asyncio.TimeoutError):
@@ -216,6 +234,16 @@ class Drafts:
             for key in FOLDER_KEYS
             if getattr(config.node, key) != getattr(self._config.node, key)
         ]
+
+
+def _each_once(problems: Iterable[Problem]) -> Iterator[str]:
+    """Yields one note for each message, as one about the host may concern every slot."""
+    alike: dict[str, list[Problem]] = {}
+    for problem in problems:
+        alike.setdefault(problem.message, []).append(problem)
+    for first_one, *rest in alike.values():
+        others = dict.fromkeys(one.slot for one in rest if one.slot not in ("", first_one.slot))
+        yield f"{first_one} The same goes for {', '.join(others)}." if others else str(first_one)
 
 
 def _may_have_new_keys(old: Blueprint, new: Blueprint) -> bool:

@@ -75,7 +75,8 @@ class Preparations:
 
     async def _check(self, aim: Blueprint) -> str | None:
         async def obstacle() -> str | None:
-            return (await self._gate.survey(aim))[1] or await self._gate.future_obstacle(aim)
+            refusal = self._gate.lack_of_gpus(aim) or (await self._gate.survey(aim))[1]
+            return refusal or await self._gate.future_obstacle(aim)
 
         error = await within(obstacle(), CHECK_TIMEOUT)
         if error is None and aim.settings.front and not self._uses_host_memory(aim):

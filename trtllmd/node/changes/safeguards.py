@@ -9,6 +9,7 @@ from trtllmd.common.text import printable, shorten
 from trtllmd.config.certificate import date_problem
 from trtllmd.config.load import Config
 from trtllmd.config.settings import GatewaySettings
+from trtllmd.decide.proposal import Proposal
 from trtllmd.node.changes.failing_edits import failing_edit
 from trtllmd.node.fronts.fronts import Fronts
 from trtllmd.node.gate import Gate
@@ -68,22 +69,25 @@ class Safeguards:
                 problems.append(Problem(_EMPTIED, printable(path)))
         return problems
 
-    async def obstacles(self, batch: Batch) -> list[Problem]:
+    async def obstacles(self, proposal: Proposal) -> list[Problem]:
         """Returns what would block each new launch.
 
         An obstacle is an error if a running server would be stopped for that launch, and else a
         warning.
         """
-        problems, changes = [], {name: new for name, new in batch.items() if new}
+        problems, changes = [], {name: new for name, new in proposal.batch.items() if new}
         running = [slot.launch for slot in self._slots if slot.launch and _is_running(slot)]
         for name, new in changes.items():
             old, slot = self._plan.blueprints.get(name), self._slots.get(name)
             starts = slot.wanted if slot and old else new.settings.autostart
-            if not starts or compare(old, new).kind not in ("added", "restarted"):
+            is_forced = name in proposal.forced
+            if not (starts and (is_forced or compare(old, new).kind in ("added", "restarted"))):
                 continue
             # A sleeper takes no card from another slot until it wakes, and then only a sound one.
             needs_gpus = not new.settings.on_demand or (slot and _is_running(slot))
-            unplaced = new.assignment.unplaced if needs_gpus else ""
+            # With no edit, the plan has left the slot on its card, even if that is cordoned.
+            lack = self._gate.lack_of_gpus(new) if is_forced else new.assignment.unplaced
+            unplaced = lack if needs_gpus else ""
             awaited = unplaced or await self._gate.future_obstacle(new)
             if obstacle := awaited or await _forbidden_model(new):
                 losers = (
@@ -102,7 +106,8 @@ class Safeguards:
         for name, new in changes.items():
             if (slot := self._slots.get(name)) and (problem := await failing_edit(slot, new)):
                 problems.append(problem)
-        return [*problems, *self._last_servers(batch), *await self._front_obstacles(changes)]
+        problems += self._last_servers(proposal.batch)
+        return [*problems, *await self._front_obstacles(changes)]
 
     def _last_servers(self, batch: Batch) -> Iterator[Problem]:
         """Finds the sets that would keep only their stopped replicas."""

@@ -297,6 +297,28 @@ def test_a_drained_gpu_is_left_only_once_the_new_server_answers(sim):
     assert (sim.gpus("web"), ever_behind(sim), len(sim.backend.servers())) == ([1], [["1"]], 1)
 
 
+@pytest.mark.parametrize("trouble", ["fails", "is blocked"])
+def test_a_drain_whose_new_copy_does_not_come_up_fails_and_stops_no_server(sim, trouble):
+    run(sim, web("--v=1"))
+    if trouble == "is blocked":
+        sim.backend.obstacles["web"] = "the engine is down"
+    drain = sim.begin_cordon(0, drain=True)
+    if trouble == "fails":
+        sim.until(lambda: len(sim.groups("web")) == 2)
+        sim.group("web").exit(1)
+    [result] = sim.wait(drain)[1]
+    cause = "exited" if trouble == "fails" else "the engine is down"
+    assert not result.ok and "it stays on the card" in result.reason and cause in result.reason
+    sim.respawn()
+    sim.sleep(300)
+    assert (sim.gpus("web"), ever_behind(sim), len(sim.backend.servers())) == ([0], [["1"]], 1)
+    assert sim.groups("web")[0].signals == [] and sim.node.gpus.cordons
+
+    sim.backend.obstacles.clear()
+    assert [one.ok for one in sim.cordon(0, drain=True)] == [True]
+    assert (sim.gpus("web"), ever_behind(sim)) == ([1], [["1"]])
+
+
 def test_a_drain_that_was_called_off_does_not_cost_the_next_change_its_spare_gpu(sim):
     run(sim, web("--v=1", "--stop=20", start_timeout="60s", health=PROBED | {"failures": 99}))
     sim.begin_cordon(0, drain=True)

@@ -2,7 +2,16 @@
 
 from trtllmd.allocation.pool import label
 from trtllmd.decide import spare
-from trtllmd.decide.steps import CallOff, Decision, Promote, Restart, StartBeside, Step
+from trtllmd.decide.steps import (
+    CallOff,
+    Decision,
+    GiveUpDrain,
+    Promote,
+    Restart,
+    Setback,
+    StartBeside,
+    Step,
+)
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, World
 from trtllmd.plan.blueprint import Blueprint
@@ -56,7 +65,7 @@ def _move(world: World, active: CopyView, trials: Trials) -> Step | None:
 
 
 def _judge(world: World, mover: CopyView, trials: Trials) -> Step | None:
-    """Promotes the copy that was started on other GPUs, calls it off, or lets it go on loading."""
+    """Promotes the copy that was started on other GPUs, gives it up, or lets it go on loading."""
     # A reload may since have given its place to another slot.
     is_taken = world.claims.in_the_way(
         mover.blueprint.assignment,
@@ -66,6 +75,9 @@ def _judge(world: World, mover: CopyView, trials: Trials) -> Step | None:
         return CallOff(mover.slot, mover.lane, "its GPU can't be used", try_elsewhere=True)
     if mover.is_serving and (mover.proof.has_passed or mover.proof.rejects_probe):
         return Promote(mover.slot, mover.lane)
-    if mover.proof.has_failed or mover.lifecycle.finished or trials.is_blocked(mover):
-        return CallOff(mover.slot, mover.lane, "it did not come up", try_elsewhere=False)
+    # A restart would meet the same, and cost the slot its working server.
+    if mover.proof.has_failed:
+        return GiveUpDrain(Setback(mover.slot, mover.proof.reason, mover.proof.failure))
+    if mover.lifecycle.finished or trials.is_blocked(mover):
+        return GiveUpDrain(Setback(mover.slot, mover.lifecycle.reason))
     return None

@@ -142,6 +142,13 @@ class Excuse:
 
 
 @dataclass(frozen=True)
+class GiveUpDrain:
+    """Leave the servers on a slot's cordoned cards, as its copy on other GPUs did not come up."""
+
+    setback: Setback
+
+
+@dataclass(frozen=True)
 class Finish:
     sets: tuple[str, ...]
     setback: Setback | None = None  # The way back has failed, so all stays as it is.
@@ -162,6 +169,7 @@ Step = (
     | Suspend
     | Resume
     | GiveUpStandby
+    | GiveUpDrain
     | GoBack
     | Excuse
     | Finish

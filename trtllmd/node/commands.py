@@ -123,12 +123,24 @@ class Commands:
             lambda: set(holders()) <= {Phase.STUCK} or card not in self._gpus.draining
         )
         if holders():
-            reason = "" if card in self._gpus.draining else "its GPU was uncordoned first"
-            return waits.result(slot, False, reason)
+            return self._stayed(slot, card)
         up = await waits.until_up(slot) if slot.wanted else waits.result(slot, True)
         warning = next(filter(None, (one.record.stop_warning for one in launches if one)), None)
         return replace(
             waits.result(slot, True) if slot.phase is Phase.WAITING else up, warning=warning
+        )
+
+    def _stayed(self, slot: Slot, card: str) -> Result:
+        """Returns why the slot is still on a card that was to be drained."""
+        if card in self._gpus.draining:
+            return waits.result(slot, False)
+        setback = self._reconciler.failed_drains.get(card)
+        if setback is None or card not in self._gpus.cordons:
+            return waits.result(slot, False, "its GPU was uncordoned first")
+        reason = f"it stays on the card, as the new copy of {setback.slot} did not come up: "
+        reason += f"{setback.reason}. Drain again once that is mended, or stop the slot"
+        return waits.result(
+            slot, False, reason, setback.failure if setback.slot == slot.name else None
         )
 
     async def uncordon(self, gpu: AssignedGpu, uid: int | None) -> str:

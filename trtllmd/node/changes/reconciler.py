@@ -49,6 +49,7 @@ class Reconciler:
         self._goals, self._outcomes, self._preparations = goals, outcomes, preparations
         self._traffic, self._errors = traffic, errors
         self._no_spare: set[str] = set()
+        self.failed_drains: dict[str, Setback] = {}  # By card, this ended its last failed drain.
         self._soon: asyncio.Handle | None = None
         self._timer: asyncio.Handle | None = None
         self._rests_until, self._is_closed = 0.0, False
@@ -156,6 +157,8 @@ class Reconciler:
             case steps.Restart(slot, reason):
                 self._no_spare.discard(slot)
                 slots[slot].restart(reason)
+            case steps.GiveUpDrain(setback):
+                self._give_up_drain(setback)
             case steps.Forget(slot):
                 slots.forget(slot)
             case steps.Sleep():
@@ -242,6 +245,13 @@ class Reconciler:
             if aim := replan(self._plan.wanted(), world.node, context).blueprints.get(step.slot):
                 self._plan.set_aim(aim)
         copy.feed(machine.StopAsked(step.reason))
+
+    def _give_up_drain(self, setback: Setback) -> None:
+        cards = {gpu.card for gpu in self._slots[setback.slot].current.assignment.gpus}
+        for card in cards & self._gpus.draining:
+            self._gpus.set_cordon(card, changed(self._gpus.cordons[card], drains=False))
+            self.failed_drains[card] = setback
+        self._slots.note_change(None)
 
     def _put_on_trial(self, slot: str) -> None:
         name = self._plan.set_of[slot]

@@ -65,6 +65,18 @@ def test_a_second_copy_starts_on_a_free_card_and_not_on_a_strangers(node, nvml, 
     assert not [event for event in node.events("a") if "in use by" in event["message"]]
 
 
+@pytest.mark.parametrize("command", [["restart", "a"], ["rollout", "a", "--force"]])
+def test_a_restart_beside_a_stranger_moves_the_slot_or_stops_nothing(node, nvml, stranger, command):
+    node.run({"a": server.slot(gpus=1)}, node={"reserved_gpus": [2, 3, 4, 5, 6, 7]})
+    pid, other, _ = node.slot("a")["pid"], stranger(0), stranger(1)
+    wait_card(node, 1, lambda card: card["strangers"], "a stranger")
+    refused = node.ctl(*command, check=False)
+    assert refused.returncode and f"in use by pid {other.pid}" in " ".join(refused.stderr.split())
+    assert (node.slot("a")["state"], node.slot("a")["pid"]) == ("ready", pid)
+    nvml.run_on(1, None)
+    assert (node.ctl(*command).returncode, indices(node.slot("a"))) == (0, [1])
+
+
 def test_a_known_stranger_is_waited_for_even_while_nvml_hangs(node, nvml, stranger):
     other = stranger(0)
     node.start({"a": server.slot(gpus=[0]), "b": server.slot(gpus=[1], autostart=False)})
@@ -156,7 +168,8 @@ def test_slots_that_share_a_gpu_wait_for_strangers_but_not_for_each_other(
     assert node.ctl("start", "b").returncode == 0
     assert (cards(node)[0]["slots"], cards(node)[0]["strangers"]) == (["a", "b"], [])
     other = stranger(0)
-    node.ctl("restart", "b", "--no-wait")
+    node.ctl("stop", "b")
+    node.ctl("start", "b", "--no-wait")
     wait_reason(node, "b", f"pid {other.pid}")
     assert node.slot("a")["pid"] == first["pid"]
 

@@ -97,7 +97,7 @@ class Gate:
                 return Blocked(placed)
             if placed != blueprint:
                 return Move(placed)
-        if better := self._better_place(copy):
+        if copy.role is Role.ACTIVE and (better := self._better_place(blueprint)):
             return Move(better)
         if reason := blueprint.assignment.unplaced or seen.obstacle or misplaced:
             return Blocked(reason)
@@ -165,8 +165,11 @@ class Gate:
             or await self._gpu_users.obstacle(blueprint.assignment, settle=settle)
         )
 
-    async def future_obstacle(self, blueprint: Blueprint) -> str | None:
-        """Returns the obstacle that a launch would meet once those in its way were gone."""
+    async def future_obstacle(self, blueprint: Blueprint, *, may_move: bool = False) -> str | None:
+        """Returns the obstacle that a launch would meet once those in its way were gone.
+
+        If it `may_move`, a stranger on its GPUs is none as long as others are free.
+        """
         assignment = blueprint.assignment
         freed = [
             launch
@@ -175,7 +178,8 @@ class Gate:
         ]
         if lacks := await self._backend.preflight(blueprint, [launch.spec for launch in freed]):
             return lacks
-        return await self._gpu_users.future_obstacle(assignment, freed)
+        in_use = await self._gpu_users.future_obstacle(assignment, freed)
+        return None if in_use and may_move and self._better_place(blueprint) else in_use
 
     def lack_of_gpus(self, blueprint: Blueprint) -> str:
         """Returns why a launch could use neither its own GPUs nor any others, or nothing."""
@@ -185,28 +189,28 @@ class Gate:
         return placed if isinstance(placed, str) else placed.assignment.unplaced
 
     async def restart_obstacle(self, blueprint: Blueprint) -> str | None:
-        """Returns why a running slot could not launch again, for lack of its files or a GPU."""
+        """Returns why a running slot could not launch again, for lack of files, GPUs or ports."""
         if lack := self.lack_of_gpus(blueprint):
             return lack
         survey, refusal = await self.survey(blueprint)
         if not refusal and (pin := survey.facts.hub) and not pin.is_whole:
             way_out = f"`hf download {pin.wanted.repo} --revision {pin.commit}` fetches it"
             return f"its commit is no longer in {pin.wanted.cache}; {way_out}"
-        return refusal
+        return refusal or await self.future_obstacle(blueprint, may_move=True)
 
     async def port_obstacle(self, address: str, port: int) -> str | None:
         """Says why nothing can listen there, or returns None. Port 0 asks only about the host."""
         return await in_thread(self._backend.port_obstacle, address, port)
 
-    def _better_place(self, copy: Copy) -> Blueprint | None:
+    def _better_place(self, old: Blueprint) -> Blueprint | None:
         """Finds free GPUs for a slot whose own have a stranger on them, or are a pinned sleeper's.
 
         A sleeper that is only suspended there can wake elsewhere, so it drives no slot off its own
         GPUs, though `decide.spare` keeps a further copy away from it. An on-demand slot needs none
         of this, as it chooses its GPUs each time that it wakes.
         """
-        old, place = copy.blueprint, copy.blueprint.assignment
-        if copy.role is not Role.ACTIVE or place.on_demand or old.settings.has_pinned_gpus:
+        place = old.assignment
+        if place.on_demand or old.settings.has_pinned_gpus:
             return None
         sleepers = (self._slots[name].blueprint for name in self._slots.on_demand)
         pinned = (one.assignment for one in sleepers if one.settings.has_pinned_gpus)

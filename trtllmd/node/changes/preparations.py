@@ -74,9 +74,11 @@ class Preparations:
         return refusal
 
     async def _check(self, aim: Blueprint) -> str | None:
+        is_unedited = aim == self._plan.blueprints.get(aim.name)
+
         async def obstacle() -> str | None:
             refusal = self._gate.lack_of_gpus(aim) or (await self._gate.survey(aim))[1]
-            return refusal or await self._gate.future_obstacle(aim)
+            return refusal or await self._gate.future_obstacle(aim, may_move=is_unedited)
 
         error = await within(obstacle(), CHECK_TIMEOUT)
         if error is None and aim.settings.front and not self._uses_host_memory(aim):
@@ -90,15 +92,11 @@ class Preparations:
         The aim is looked at last, so that a mount which comes meanwhile is not held against it.
         There is no deadline, as each further try at a dead mount would hang another thread.
         """
-
-        async def obstacle(one: Blueprint) -> str | None:
-            return await self._gate.restart_obstacle(one) or await self._gate.future_obstacle(one)
-
         await asyncio.sleep(_BETWEEN_COMPARISONS)
         good = self._plan.last_good(aim.name)
-        if good is None or good.needs_image or await obstacle(good):
+        if good is None or good.needs_image or await self._gate.restart_obstacle(good):
             return None
-        return await obstacle(aim)
+        return await self._gate.restart_obstacle(aim)
 
     def _uses_host_memory(self, aim: Blueprint) -> bool:
         """Says whether a GPU has no memory of its own.

@@ -88,7 +88,7 @@ class Safeguards:
             # With no edit, the plan has left the slot on its card, even if that is cordoned.
             lack = self._gate.lack_of_gpus(new) if is_forced else new.assignment.unplaced
             unplaced = lack if needs_gpus else ""
-            awaited = unplaced or await self._gate.future_obstacle(new)
+            awaited = unplaced or await self._gate.future_obstacle(new, may_move=is_forced)
             if obstacle := awaited or await _forbidden_model(new):
                 losers = (
                     one

@@ -19,7 +19,7 @@ from tests.support.slow_death import slow_death
 from tests.support.triton import check_grpc, check_http
 from tests.support.waiting import PATIENCE, alive, until
 
-nvml = gpu_node.nvml
+nvml, stranger = gpu_node.nvml, gpu_node.stranger
 
 
 @pytest.fixture
@@ -244,3 +244,28 @@ def test_a_request_waits_while_a_killed_engine_is_still_ending(node, guarded, st
         with slow_death(engine):
             held = until(is_held, "a request to be held")
         assert held.result() != old.pid
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_stranger_on_the_card_costs_the_standby_and_not_the_server(
+    node, nvml, guarded, stranger, is_known
+):
+    node.run({"a": (a := guarded(args=["--gpu-memory-utilization", "0.8"]))})
+    pid, other = pid_behind(a), stranger(0)
+    if is_known:
+        gpu_node.wait_card(node, 0, lambda card: card["strangers"], "the stranger")
+    refused = node.ctl("standby", "a", check=False)
+    why = "a process of no slot is on GPU 0" if is_known else "GPU 0"
+    assert refused.returncode == 1 and why in " ".join(refused.stdout.split())
+    assert (pid_behind(a), other.poll()) == (pid, None)
+
+
+def test_a_standby_takes_over_beside_a_stranger_that_leaves_it_room(node, nvml, guarded, stranger):
+    node.run({"a": (a := guarded(args=["--gpu-memory-utilization", "0.8"]))})
+    slot = build(node)
+    stranger(0)
+    os.kill(slot["pid"], signal.SIGKILL)
+    assert (
+        node.wait_state("a", "ready", other_than_pid=slot["pid"])["pid"] == slot["standby"]["pid"]
+    )
+    assert ask(a).status == 200

@@ -286,7 +286,10 @@ class _Standby:
 
 
 def _lack_of_room(world: World, active: CopyView) -> str | None:
-    """Says why a shared card can't hold what this copy leaves on it asleep, or returns None."""
+    """Says why no other copy could load on this one's cards while it sleeps, or returns None."""
+    for gpu in active.current.assignment.gpus:
+        if gpu.uuid in world.occupied:
+            return f"a process of no slot is on {label(gpu)}; see `trtllmctl gpus`"
     if not active.current.assignment.shared or active.current.runtime().way_to_sleep != "server":
         return None
     for gpu in active.current.assignment.gpus:

@@ -109,7 +109,9 @@ class GpuUsers:
             if user.launch not in owners and (user.visible or not owners)
         ]
 
-    async def obstacle(self, assignment: Assignment, *, settle: bool) -> str | None:
+    async def obstacle(
+        self, assignment: Assignment, *, settle: bool, minds_strangers: bool = True
+    ) -> str | None:
         """Says why these GPUs are not free, or returns None.
 
         A stuck NVML holds back no launch. With `settle`, a group may just have ended, so a process
@@ -124,7 +126,9 @@ class GpuUsers:
         end = time.monotonic() + (_RELEASE_TIMEOUT if settle else 0)
         while True:
             await self.sample()
-            reasons = (self._occupation(gpu, assignment.shared) for gpu in assignment.gpus)
+            reasons = (
+                self._occupation(gpu, assignment.shared, minds_strangers) for gpu in assignment.gpus
+            )
             reason = next(filter(None, reasons), None)
             users = (user for gpu in assignment.gpus for user in self._awake_on(gpu))
             if not reason or any(user.visible for user in users) or time.monotonic() >= end:
@@ -198,9 +202,12 @@ class GpuUsers:
             if user.visible or not is_explained
         ]
 
-    def _occupation(self, gpu: AssignedGpu, shared: bool) -> str | None:
-        everyone = [user.text for user in self._awake_on(gpu)]
-        if users := self.strangers(gpu.uuid) if shared else everyone:
+    def _occupation(
+        self, gpu: AssignedGpu, shared: bool, minds_strangers: bool = True
+    ) -> str | None:
+        strangers = self.strangers(gpu.uuid)
+        users = strangers if shared else [user.text for user in self._awake_on(gpu)]
+        if users := [user for user in users if minds_strangers or user not in strangers]:
             return f"{label(gpu)} is in use by {', '.join(users[:3])}"
         usage = self.usage.get(gpu.uuid, GpuUsage(uuid=gpu.uuid))
         held = usage.memory_used or 0

@@ -131,13 +131,17 @@ class Room:
         """
         if not self._gpus.is_monitored:
             return
+        # An always-on slot has just been serving on these cards, beside any stranger who is there.
+        is_newcomer = launch.assignment.on_demand
         obstacle = None
 
         async def until_free() -> None:
             nonlocal obstacle
             has_freed, unknown_for = False, 0.0
             while unknown_for < _UNKNOWN_TIMEOUT:
-                obstacle = await self._users.obstacle(launch.assignment, settle=False)
+                obstacle = await self._users.obstacle(
+                    launch.assignment, settle=False, minds_strangers=is_newcomer
+                )
                 if not obstacle:
                     obstacle = await self._lack(launch, needs, may_free=not has_freed)
                     # NVML shows a stopped sleeper's memory for a moment longer.

@@ -2,15 +2,19 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
 from tests.support.memory_llm import LlmGroup, llm
 from tests.support.simulation import slot
+from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import Refused
 from trtllmd.plan import in_flux
 
 LARGE = 2**21
+HEADER = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 100]}}).encode()
+WHOLE = len(HEADER).to_bytes(8, "little") + HEADER + bytes(100)
 
 
 @pytest.fixture
@@ -126,15 +130,89 @@ def test_a_file_that_is_being_copied_restarts_nothing_yet(sim, files, monkeypatc
 
 
 def test_a_copy_that_has_stalled_restarts_nothing_until_it_is_whole(sim, files, monkeypatch):
-    header = json.dumps({"__metadata__": {}, "w": {"data_offsets": [0, 100]}}).encode()
-    whole = len(header).to_bytes(8, "little") + header + bytes(100)
-    (files / "model/model.safetensors").write_bytes(whole[:-1])
+    (files / "model/model.safetensors").write_bytes(WHOLE[:-1])
     assert restarted(sim) == {}
-    (files / "model/model.safetensors").write_bytes(whole)
+    (files / "model/model.safetensors").write_bytes(WHOLE)
     with monkeypatch.context() as just_now:
         just_now.setattr(in_flux, "_QUIET_SECONDS", 3600)
         assert restarted(sim) == {}
     assert restarted(sim) == {"vllm": ("model",)}
+
+
+def drain(sim):
+    for result in sim.cordon(*sim.gpus("vllm"), drain=True):
+        if not result.ok:
+            raise Refused(result.reason)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda sim: sim.reload(sim.slots | {"vllm": sim.slots["vllm"] | {"env": {"V": "2"}}}),
+        lambda sim: sim.wait(sim.node.reloader.reload(0, only="vllm", force=True)),
+        lambda sim: sim.act("restart", "vllm"),
+        drain,
+    ],
+    ids=["edit", "forced rollout", "restart", "drain"],
+)
+def test_no_command_stops_a_server_for_weights_that_are_cut_short(sim, files, command):
+    (files / "model/model.safetensors").write_bytes(WHOLE[:-1])
+    with pytest.raises((ConfigError, Refused), match=r"model\.safetensors is cut short"):
+        command(sim)
+    sim.sleep(60)
+    assert (sim.state("vllm"), len(sim.groups("vllm"))) == ("ready", 1)
+    (files / "model/model.safetensors").write_bytes(WHOLE)
+    command(sim)
+    assert (sim.state("vllm"), len(sim.groups("vllm"))) == ("ready", 2)
+
+
+def test_a_file_that_only_looks_cut_short_keeps_no_server_that_loaded_it_from_a_restart(sim, files):
+    sim.act("stop", "vllm")
+    (files / "model/model.safetensors").write_bytes(WHOLE[:-1])
+    sim.act("start", "vllm")
+    assert [one.ok for one in sim.act("restart", "vllm")] == [True]
+
+
+@pytest.mark.parametrize("gone", ["the target", "the mount"])
+@pytest.mark.parametrize("then", ["crash", "reboot"])
+def test_a_model_link_that_leads_nowhere_costs_neither_the_model_nor_a_rollback(
+    sim, files, gone, then
+):
+    def point(target):
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+    def served():
+        return os.path.basename(sim.shown("vllm")["model_path"])
+
+    (mount := sim.folder / "mount").mkdir()
+    link = mount / "current"
+    for name in ("good", "bad"):
+        shutil.copytree(files / "model", mount / name)
+        point(name)
+        assert sim.reload({"vllm": llm("vllm", model=link)}).error is None
+    sim.rollback("vllm")
+    lost = mount if gone == "the mount" else mount / "bad"
+    lost.rename(sim.folder / "aside")
+    assert "warning" in sim.reload().proposal.notes[0]
+    if gone == "the mount":
+        (sim.folder / "aside").rename(lost)
+    sim.reboot() if then == "reboot" else sim.group("vllm").exit(-9)
+    sim.sleep(120)
+    assert (sim.state("vllm"), served()) == ("ready", "good")
+    if gone == "the target":
+        (sim.folder / "aside").rename(lost)
+    assert "held out" in sim.reload().proposal.notes[0] and served() == "good"
+
+
+def test_a_reload_says_so_when_rewritten_weights_end_a_rollback(sim, files):
+    shutil.copytree(files / "model", files / "next")
+    sim.reload({"vllm": llm("vllm", model=files / "model")})
+    sim.reload({"vllm": llm("vllm", model=files / "next")})
+    sim.rollback("vllm")
+    assert not any("rollback ends" in note for note in sim.reload().proposal.notes)
+    rewrite(files / "next/model.safetensors")
+    assert "vllm: its rollback ends" in sim.dry_run(sim.slots).proposal.notes[-1]
 
 
 def test_a_rollback_to_files_that_are_gone_is_refused(sim, files):

@@ -337,6 +337,17 @@ def test_a_start_timeout_that_is_long_enough_applies_in_place_and_stays(sim):
     assert (sim.node.slots["web"].current.settings.start_timeout, sim.node.plan.goals) == (35, {})
 
 
+def test_a_restart_ends_no_suspended_sleeper_whose_files_are_gone(sim, driver):
+    (folder := sim.folder / "work").mkdir()
+    begin(sim, on_demand("a", sleep="checkpoint", workdir=str(folder)), 1)
+    served(sim, "a")
+    sim.until_state("a", "sleeping")
+    folder.rmdir()
+    with pytest.raises(Refused, match="nothing was restarted"):
+        sim.act("restart", "a")
+    assert sim.group("a").running
+
+
 def test_a_sleeper_sleeps_on_with_too_short_a_start_timeout_and_goes_back_at_its_wake(sim):
     begin(sim, on_demand("a"), 1)
     served(sim, "a")

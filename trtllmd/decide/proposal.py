@@ -45,6 +45,8 @@ class Draft:
     # These stand in for a held-out version, and have the file's secrets, replicas and front.
     last_good: Blueprints = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # These slots lack a file, so it can't be told whether their config has what is held out.
+    absent: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,13 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
             drift[name] += held_out.env_file_advice(target.get(name), draft.blueprints.get(name))
     if not draft.only:
         notes += (f"{n}: {held_out.drift_of(one, n, on_disk)}." for n, one in held.items())
+        kept = {name for one in holds for name in one.digests}
+        undone = (name for one in world.held_out if one.is_rollback for name in one.digests)
+        notes += (
+            f"{name}: its rollback ends, as its config or its files have changed since."
+            for name in dict.fromkeys(undone)
+            if name in on_disk and name not in kept
+        )
     names = dict.fromkeys([*target, *wanted])
     return Proposal(
         changes=changes,
@@ -213,11 +222,13 @@ def _holds_after(world: World, draft: Draft) -> tuple[HeldOut, ...]:
         one.set_name for one in draft.blueprints.values() if draft.only in (one.name, one.set_name)
     }
     known = {one.set_name for one in (world.in_force | world.wanted).values()}
+    unknown = {one.set_name for one in draft.blueprints.values() if one.name in draft.absent}
     return tuple(
         one
         for one in (held_out.renamed(h, draft.blueprints, known, node_id) for h in world.held_out)
         if asked.isdisjoint(one.digests)
         if held_out.is_in(one, draft.blueprints, node_id)
+        or not unknown.isdisjoint(one.digests)
         or held_out.is_out_of_sight(one, draft.blueprints, world.wanted, node_id)
     )
 

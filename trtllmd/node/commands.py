@@ -28,7 +28,7 @@ from trtllmd.state.node_file import NodeFile
 from trtllmd.state.records import Cordon
 
 Verb = Literal["start", "stop", "restart"]
-_SURVEY_TIMEOUT = 2.0  # A restart goes ahead if the disk takes longer to answer.
+_SURVEY_TIMEOUT = 2.0  # A restart or a drain goes ahead if the disk takes longer to answer.
 
 
 class Commands:
@@ -96,18 +96,33 @@ class Commands:
         """Cordons the card. With `drain`, it also waits while `decide` moves the servers off."""
         self._events.add("command", f"cordon {gpu.uuid}{' --drain' if drain else ''}", uid=uid)
         new = Cordon(reason=reason or "by an operator", time=time.time(), by_hand=True)
-        cordon = self._gpus.cordons.get(gpu.uuid, new)
+        self._gpus.set_cordon(gpu.uuid, self._gpus.cordons.get(gpu.uuid, new))
         copies = [copy for copy in self._slots.on_card(gpu.uuid) if copy.lifecycle.wanted]
         users = [self._slots[name] for name in dict.fromkeys(copy.name for copy in copies)]
-        self._gpus.set_cordon(gpu.uuid, changed(cordon, drains=drain or cordon.drains))
-        message = f"{label(gpu)} is cordoned."
-        if users and not drain:
+        stranded = await self._stranded(users) if drain else []
+        if drain and not stranded and (cordon := self._gpus.cordons.get(gpu.uuid)):
+            self._gpus.set_cordon(gpu.uuid, changed(cordon, drains=True))
+        message, leaving = f"{label(gpu)} is cordoned.", users if drain and not stranded else []
+        if users and not leaving:
             message += f" Still on it, until the next start: {', '.join(s.name for s in users)}."
-        moves = asyncio.gather(*(self._left(slot, gpu.uuid) for slot in users if drain))
+        moves = asyncio.gather(*(self._left(slot, gpu.uuid) for slot in leaving))
         self._reconciler.run()
         stored, released = self._node_file.flush(), self._gpus.released()
         results, unsaved, _ = await asyncio.gather(moves, stored, released)
-        return f"{message} {unsaved}." if unsaved else message, results
+        return f"{message} {unsaved}." if unsaved else message, stranded or results
+
+    async def _stranded(self, slots: Sequence[Slot]) -> list[Result]:
+        """Returns a failure for each healthy server that could start on no card, for its files."""
+        found = []
+
+        async def look() -> None:
+            for slot in (one for one in slots if one.phase is Phase.READY):
+                if lack := await self._gate.lack_of_files(slot.blueprint):
+                    reason = f"it could not start again, so nothing was drained: {lack}. "
+                    found.append(waits.result(slot, False, f"{reason}Mend that, or stop the slot"))
+
+        await first(look(), timeout=_SURVEY_TIMEOUT)
+        return found
 
     async def _left(self, slot: Slot, card: str) -> Result:
         """Waits for the slot to leave the card.
@@ -158,8 +173,13 @@ class Commands:
 
     async def _refuse_hopeless_restart(self, slots: Sequence[Slot]) -> None:
         """Keeps a restart from ending a healthy server that could not be started again."""
-        for slot in (one for one in slots if one.phase is Phase.READY):
-            if lack := await self._gate.restart_obstacle(slot.blueprint):
+        # A sleeper chooses its GPUs only when it wakes.
+        checks = {
+            Phase.READY: self._gate.restart_obstacle,
+            Phase.SUSPENDED: self._gate.lack_of_files,
+        }
+        for slot in slots:
+            if slot.phase in checks and (lack := await checks[slot.phase](slot.blueprint)):
                 raise Refused(
                     f"{slot.name} could not start again, so nothing was restarted: {lack}. "
                     "Mend that first, or stop the slot."

@@ -22,6 +22,7 @@ from trtllmd.node.slots import Slots
 from trtllmd.node.start_queue import StartQueue
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.build import replan, resurvey
+from trtllmd.plan.unloadable import why_unloadable
 from trtllmd.slot.copy import Copy, Role
 from trtllmd.slot.machine import CHANGES_MEMORY, Blocked, Phase, WaitsFor
 from trtllmd.state.live_config import LiveConfig
@@ -190,13 +191,24 @@ class Gate:
 
     async def restart_obstacle(self, blueprint: Blueprint) -> str | None:
         """Returns why a running slot could not launch again, for lack of files, GPUs or ports."""
-        if lack := self.lack_of_gpus(blueprint):
-            return lack
+        return (
+            self.lack_of_gpus(blueprint)
+            or await self.lack_of_files(blueprint)
+            or await self.future_obstacle(blueprint, may_move=True)
+        )
+
+    async def lack_of_files(self, blueprint: Blueprint) -> str | None:
+        """Returns why a launch would fail on any GPU, for its model, program or image."""
         survey, refusal = await self.survey(blueprint)
         if not refusal and (pin := survey.facts.hub) and not pin.is_whole:
             way_out = f"`hf download {pin.wanted.repo} --revision {pin.commit}` fetches it"
             return f"its commit is no longer in {pin.wanted.cache}; {way_out}"
-        return refusal or await self.future_obstacle(blueprint, may_move=True)
+        return refusal or await self.model_obstacle(blueprint)
+
+    async def model_obstacle(self, blueprint: Blueprint) -> str | None:
+        slot = self._slots.get(blueprint.name)
+        running = slot.launch.record.blueprint if slot and slot.launch else None
+        return await in_thread(why_unloadable, blueprint, running, self._config.node)
 
     async def port_obstacle(self, address: str, port: int) -> str | None:
         """Says why nothing can listen there, or returns None. Port 0 asks only about the host."""

@@ -167,6 +167,7 @@ def _look_at(
         follow_links=True,
         follow_cache=context.refreshes(slot.name),
         pins=not stays_unpinned(running, slot),
+        is_running=running is not None,
     )
     if running and is_in_flux(running, slot, survey):
         message = "its model looks half copied, so it runs on as it is. "

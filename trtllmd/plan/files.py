@@ -15,6 +15,7 @@ from trtllmd.hub.choose import files_to_load
 from trtllmd.hub.facts import Wanted
 from trtllmd.models.checkpoint import is_halved_at_load
 from trtllmd.models.facts import ModelFacts
+from trtllmd.models.weights import is_cut_short
 from trtllmd.runtimes.assemble.container import through
 from trtllmd.runtimes.assemble.options import find, of_slot
 
@@ -70,6 +71,13 @@ def forbidden_part(path: str) -> str | None:
                 os.close(os.open(part, os.O_RDONLY | os.O_NONBLOCK))
     except OSError as error:
         return error.filename if isinstance(error, PermissionError) else None
+    return None
+
+
+def unfinished_part(path: str) -> str | None:
+    """Returns a file of the model's weights that is shorter than its header says. Blocks."""
+    with suppress(OSError):
+        return next(filter(is_cut_short, _weights_at(path)), None)
     return None
 
 

@@ -25,6 +25,13 @@ def resolve_model(slot: SlotSettings, path: str | None) -> str | None:
     return resolved if resolved.isprintable() else path
 
 
+def is_dangling(slot: SlotSettings, path: str) -> bool:
+    """Says whether a link in the model's path leads nowhere."""
+    if slot.container:
+        path = through(path, slot.container.mounts) or path
+    return not os.path.exists(path) and os.path.realpath(path) != os.path.normpath(path)
+
+
 def other_links(slot: SlotSettings) -> dict[str, str]:
     """Maps the links in the slot's arguments and variables to their targets.
 

@@ -14,7 +14,7 @@ from trtllmd.models.facts import ModelFacts
 from trtllmd.plan.blueprint import Survey
 from trtllmd.plan.files import fingerprints, weights_size
 from trtllmd.plan.hub_source import hub_source
-from trtllmd.plan.links import other_links, resolve_model
+from trtllmd.plan.links import is_dangling, other_links, resolve_model
 from trtllmd.plan.read_container import ContainerLook, excused
 from trtllmd.plan.read_hub import pin_of
 from trtllmd.runtimes.assemble import mpirun
@@ -52,6 +52,7 @@ def take_survey(
     follow_links: bool,
     follow_cache: bool = False,
     pins: bool = True,
+    is_running: bool = False,
 ) -> tuple[Survey, list[Problem]]:
     """Reads the slot's model, programs and container from the host, and lists what is wrong.
 
@@ -62,7 +63,9 @@ def take_survey(
     facts = blind_survey(slot, node).facts
     last = known.facts if known and known.facts.source == facts.source else None
     resolved = last.resolved if last and not (follow_links or last.hub) else None
-    facts = changed(facts, resolved=resolved or resolve_model(slot, facts.source))
+    resolved = resolved or resolve_model(slot, facts.source)
+    kept = _last_model(slot, last, is_running) if last and not resolved else None
+    facts = changed(facts, resolved=resolved or kept)
 
     runtime = runtime_for(slot, facts)
     facts, problems = runtime.read(host.env)
@@ -89,6 +92,9 @@ def take_survey(
     if slot.model and facts.resolved and (slot.gpu_memory or slot.on_demand or slot.standby):
         facts = changed(facts, weights=weights_size(facts.resolved))
     files = fingerprints(slot, facts, node)
+    if kept and kept != facts.source and complete:
+        message = f"{facts.source} leads nowhere, so the slot keeps {kept}. Mend the link."
+        problems.append(Problem(message, key=runtime.model_key, severity=Severity.ABSENT))
     problems += host.missing_hooks()
     lost = [Problem(_SECRET_IS_GONE, severity=Severity.ABSENT)] if is_sealed(slot) else []
     if slot.container:
@@ -114,6 +120,19 @@ def take_survey(
         survey = changed(survey, mpi_major=major)
         problems += trouble
     return survey, lost + ([*map(_excused, problems)] if slot.wrapper else problems)
+
+
+def _last_model(slot: SlotSettings, last: ModelFacts, is_running: bool) -> str | None:
+    """Returns where the model's path last led, if the slot is to keep that while it leads nowhere.
+
+    Without it, a crash would bring back no model, or whichever the link names by then.
+    """
+    if last.hub or not (last.source and last.resolved) or (slot.wrapper and not slot.container):
+        return None
+    if is_dangling(slot, last.source):
+        return last.resolved if is_running or os.path.exists(last.resolved) else None
+    # Its mount may be lost. A container's model may instead have moved into the image.
+    return last.resolved if is_running and not slot.container else None
 
 
 def _is_in_private_tmp(path: str | None, environ: Mapping[str, str]) -> bool:

@@ -103,7 +103,11 @@ class Drafts:
         restarts = {
             n: "--force" if force else "a link" for n in named if force or self._drift.link(n)
         }
-        draft = Draft(plan.blueprints, OnDisk(config, signatures, inventory), only, restarts)
+        on_disk = OnDisk(config, signatures, inventory)
+        absent = {
+            p.slot for p in plan.problems if p.severity is Severity.ABSENT and p.key != "gpus"
+        }
+        draft = Draft(plan.blueprints, on_disk, only, restarts, absent=absent)
         if not only:
             earlier, left_out = await self._last_good_sets(plan.blueprints)
             draft = replace(draft, last_good=earlier)

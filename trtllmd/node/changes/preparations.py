@@ -77,7 +77,7 @@ class Preparations:
         is_unedited = aim == self._plan.blueprints.get(aim.name)
 
         async def obstacle() -> str | None:
-            refusal = self._gate.lack_of_gpus(aim) or (await self._gate.survey(aim))[1]
+            refusal = self._gate.lack_of_gpus(aim) or await self._gate.lack_of_files(aim)
             return refusal or await self._gate.future_obstacle(aim, may_move=is_unedited)
 
         error = await within(obstacle(), CHECK_TIMEOUT)

@@ -17,7 +17,6 @@ from trtllmd.node.plan_in_force import PlanInForce
 from trtllmd.node.slots import Slots
 from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import compare, is_same_version
-from trtllmd.plan.files import forbidden_part
 from trtllmd.plan.fronts import front_ports
 from trtllmd.slot.launch import Launch
 from trtllmd.slot.machine import RUNNING
@@ -89,7 +88,7 @@ class Safeguards:
             lack = self._gate.lack_of_gpus(new) if is_forced else new.assignment.unplaced
             unplaced = lack if needs_gpus else ""
             awaited = unplaced or await self._gate.future_obstacle(new, may_move=is_forced)
-            if obstacle := awaited or await _forbidden_model(new):
+            if obstacle := awaited or await self._gate.model_obstacle(new):
                 losers = (
                     one
                     for one in running
@@ -175,15 +174,6 @@ async def _certificate_problems(old: GatewaySettings | None, new: GatewaySetting
         return []
     severity = Severity.WARNING if old and old.certificate_text == text else Severity.ERROR
     return [Problem(message, key="gateway.certificate", severity=severity)]
-
-
-async def _forbidden_model(new: Blueprint) -> str | None:
-    """Says which part of its model the server may not read, as after a download by root."""
-    settings, path = new.settings, new.model_path
-    if settings.container or settings.wrapper or settings.rank_wrapper:
-        return None  # Its server may run as another user.
-    part = await in_thread(forbidden_part, path) if path and os.path.isabs(path) else None
-    return part and f"the daemon's user may not read {printable(part)}"
 
 
 def _is_running(slot: Slot) -> bool:

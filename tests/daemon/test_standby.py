@@ -258,6 +258,9 @@ def test_a_stranger_on_the_card_costs_the_standby_and_not_the_server(
     why = "a process of no slot is on GPU 0" if is_known else "GPU 0"
     assert refused.returncode == 1 and why in " ".join(refused.stdout.split())
     assert (pid_behind(a), other.poll()) == (pid, None)
+    nvml.run_on(0, None)
+    gpu_node.wait_card(node, 0, lambda card: not card["strangers"], "the stranger's end")
+    build(node)
 
 
 def test_a_standby_takes_over_beside_a_stranger_that_leaves_it_room(node, nvml, guarded, stranger):

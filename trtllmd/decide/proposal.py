@@ -122,13 +122,7 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
             drift[name] += held_out.env_file_advice(target.get(name), draft.blueprints.get(name))
     if not draft.only:
         notes += (f"{n}: {held_out.drift_of(one, n, on_disk)}." for n, one in held.items())
-        kept = {name for one in holds for name in one.digests}
-        undone = (name for one in world.held_out if one.is_rollback for name in one.digests)
-        notes += (
-            f"{name}: its rollback ends, as its config or its files have changed since."
-            for name in dict.fromkeys(undone)
-            if name in on_disk and name not in kept
-        )
+        notes += _ended_rollbacks(world, holds, target)
     names = dict.fromkeys([*target, *wanted])
     return Proposal(
         changes=changes,
@@ -177,6 +171,19 @@ def softened(problems: Iterable[Problem], wanted: Blueprints, plan: Blueprints) 
 def refuse_any(problems: Iterable[Problem]) -> None:
     if refusing := [problem for problem in problems if problem.refuses]:
         raise ConfigError(refusing)
+
+
+def _ended_rollbacks(world: World, holds: Iterable[HeldOut], target: Blueprints) -> Iterator[str]:
+    """Names each set that leaves the version to which an operator had rolled it back."""
+    undone = {name for one in world.held_out if one.is_rollback for name in one.digests}
+    ended = undone.difference(*(one.digests for one in holds))
+    leaving = (
+        new.set_name
+        for name, new in target.items()
+        if new.set_name in ended and _differs(world.wanted.get(name), new)
+    )
+    for name in dict.fromkeys(leaving):
+        yield f"{name}: its rollback ends, as its config or its files have changed since."
 
 
 def _new_commits(current: Blueprints, chosen: Blueprints) -> Iterator[str]:

@@ -242,11 +242,12 @@ class Drafts:
 
 def _each_once(problems: Iterable[Problem]) -> Iterator[str]:
     """Yields one note for each message, as one about the host may concern every slot."""
-    alike: dict[str, list[Problem]] = {}
+    alike: dict[tuple[str, str], list[Problem]] = {}
     for problem in problems:
-        alike.setdefault(problem.message, []).append(problem)
+        subject = problem.key.rpartition(".")[2] if problem.slot else str(problem)
+        alike.setdefault((subject, problem.message), []).append(problem)
     for first_one, *rest in alike.values():
-        others = dict.fromkeys(one.slot for one in rest if one.slot not in ("", first_one.slot))
+        others = dict.fromkeys(one.slot for one in rest if one.slot != first_one.slot)
         yield f"{first_one} The same goes for {', '.join(others)}." if others else str(first_one)
 
 

@@ -67,7 +67,10 @@ class GpuUsers:
         self._recall_users(launches)
         ours = {gpu.uuid for launch in launches for gpu in launch.assignment.gpus}
         devices = self._gpus.pool().devices.values() if self._gpus.is_monitored else ()
-        self.occupied = frozenset(g.uuid for g in devices if self._occupation(g, g.uuid in ours))
+        occupied = frozenset(g.uuid for g in devices if self._occupation(g, g.uuid in ours))
+        if occupied != self.occupied:
+            self.occupied = occupied
+            self._slots.note_change(None)  # A standby may have waited for a stranger to go.
         for launch in launches:
             gpus = launch.assignment.gpus
             for uuid, users in self._users.items():

@@ -372,3 +372,26 @@ def test_status_says_that_a_sleepers_model_is_missing(sim, reboots):
     assert warnings() == [f"it can't wake, as {model} is missing"]
     away.rename(model)
     assert warnings() == []
+
+
+@pytest.mark.usefixtures("driver")
+@pytest.mark.parametrize("sleep", ["stop", "checkpoint"])
+@pytest.mark.parametrize("taker", ["added", "moved"])
+@pytest.mark.parametrize("fails", [None, "a", "on"])
+def test_an_awake_slot_passes_its_pinned_gpu_on_without_a_gap(sim, sleep, taker, fails):
+    def slots(version, own, other):
+        flaws = {name: ["--exit=1"] if name == fails and version == 2 else [] for name in both}
+        found = on_demand("a", f"--v={version}", *flaws["a"], sleep=sleep, gpus=[own])
+        found["a"]["on_demand"] = {"idle": "1h", "sleep": sleep}
+        return found | ({} if other is None else {"on": slot(*flaws["on"], gpus=[other])})
+
+    both = "a", "on"
+    begin(sim, slots(1, 1, 0 if taker == "moved" else None), 3)
+    served(sim, "a")
+    sim.sleep(10)
+    del sim.proxy.tables[:-1]
+    report = sim.reload(slots(2, 2, 1))
+    assert (report.error is None) == (fails is None or (fails, taker) == ("on", "added"))
+    assert all(ever_behind(sim)) and sim.state("a") == "ready"
+    assert sim.gpus("a") == ([1] if report.error else [2])
+    assert fails or (sim.state("on"), sim.gpus("on")) == ("ready", [1])

@@ -30,7 +30,7 @@ from trtllmd.decide.steps import (
     StartBeside,
     Step,
 )
-from trtllmd.decide.ties import only_in
+from trtllmd.decide.ties import leaving_pins, only_in
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
@@ -310,7 +310,9 @@ class Rollout:
 
     def _holders(self, slot: str) -> list[str]:
         """Returns the other slots whose place in the plan overlaps this one's aim."""
-        return self._claimants(slot, Kind.PLANNED)
+        aim, present = self._aim[slot], {one: self._world.in_force.get(one) for one in self._left}
+        pinned = leaving_pins(aim, present, self._aim) if aim else []
+        return [*self._claimants(slot, Kind.PLANNED), *pinned]
 
     def _takes_way_back(self, slot: str) -> bool:
         """Says whether the slot's aim takes a place that another set needs if it has to go back."""

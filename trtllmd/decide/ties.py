@@ -43,10 +43,30 @@ def _ties(world: World) -> dict[str, set[str]]:
                 partial(_is_anothers, blueprint.name),
             )
             others.update(set_of.get(claim.slot) for claim in claims)
+            others.update(
+                giver
+                for giver, one in goals.items()
+                if leaving_pins(blueprint, one.good, one.target)
+                or leaving_pins(blueprint, one.target, one.good)
+            )
         for other in filter(None, others):
             ties[name].add(other)
             ties[other].add(name)
     return ties
+
+
+def leaving_pins(taker: Blueprint, before: Members, after: Members) -> list[str]:
+    """Returns the on-demand slots that are pinned to the taker's GPUs before a change, not after.
+
+    The plan keeps no GPU for such a slot, but its old version could not wake beside the taker.
+    """
+    taken = promised(taker.assignment).gpu_ids
+    return [
+        name
+        for name, old in before.items()
+        if old and old.settings.on_demand and old.settings.has_pinned_gpus and name != taker.name
+        if (new := after.get(name)) and taken & old.assignment.gpu_ids - new.assignment.gpu_ids
+    ]
 
 
 def _is_anothers(slot: str, claim: Claim) -> bool:

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from tests.support.memory_llm import LlmGroup, llm
+from tests.support.scenes import by_hand
 from tests.support.simulation import slot
 from trtllmd.common.errors import ConfigError
 from trtllmd.node.errors import Refused
@@ -164,6 +165,31 @@ def test_no_command_stops_a_server_for_weights_that_are_cut_short(sim, files, co
     (files / "model/model.safetensors").write_bytes(WHOLE)
     command(sim)
     assert (sim.state("vllm"), len(sim.groups("vllm"))) == ("ready", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "file"), [("vllm", "model/model.safetensors"), ("llama", "m-00002-of-00002.gguf")]
+)
+def test_a_server_is_kept_while_a_file_of_its_weights_is_missing(sim, files, name, file):
+    (files / file).unlink()
+    assert restarted(sim) == {}
+    with pytest.raises(Refused, match="lacks weights that its server has loaded"):
+        sim.act("restart", name)
+    with pytest.raises(ConfigError, match="lacks weights"):
+        sim.reload(sim.slots | {name: sim.slots[name] | {"env": {"V": "2"}}})
+    assert (sim.state(name), len(sim.groups(name))) == ("ready", 1)
+
+
+def test_a_sleeper_keeps_its_weights_while_those_on_disk_are_cut_short(sim, files, driver):
+    sleepy = {"front": 9000, "on_demand": {"sleep": "checkpoint"}}
+    sim.reload({"nap": llm("llama-cpp", model=files / "m-00001-of-00002.gguf", **sleepy)})
+    by_hand(sim, "nap", True)
+    by_hand(sim, "nap", False)
+    (files / "m-00002-of-00002.gguf").write_bytes(b"")
+    assert restarted(sim) == {}
+    with pytest.raises(ConfigError, match="is cut short"):
+        sim.wait(sim.node.reloader.reload(0, only="nap", force=True))
+    assert by_hand(sim, "nap", True).ok and len(sim.groups("nap")) == 1
 
 
 def test_a_file_that_only_looks_cut_short_keeps_no_server_that_loaded_it_from_a_restart(sim, files):

@@ -456,8 +456,8 @@ def test_a_replica_that_has_lost_its_gpu_does_not_end_the_way_back_of_the_others
 
 def test_status_says_that_a_way_back_which_failed_has_left_two_versions(sim):
     reload = near_the_end_of_a_rollout(sim)
-    sim.backend.obstacles["web-1"] = "port 8000 is held"
     sim.act("restart", "web-1", wait=False)
+    sim.backend.obstacles["web-1"] = "port 8000 is held"
     assert sim.wait(reload).error
     sim.backend.obstacles.clear()
     sim.until_ready()

@@ -91,7 +91,8 @@ def propose(world: World, draft: Draft, leave: Collection[str] = ()) -> Proposal
         active = world.active(name)
         change = _change(active, target.get(name), draft.restarts.get(name))
         changes.append(change)
-        if active and change.kind == "updated" and not is_same_version(current[name], target[name]):
+        is_down = active and not active.lifecycle.is_awake and change.kind == "updated"
+        if active and is_down and not is_same_version(current[name], target[name]):
             until = "it next starts"
             if active.phase in ASLEEP:
                 until = "it has woken" if target[name].settings.gpus == 0 else "a GPU is free"

@@ -67,7 +67,7 @@ class ModelFacts(Record):
     models: tuple[Model, ...] = ()
     parallelism: Parallelism | None = None  # from the server's options file
     option_keys: tuple[str, ...] = ()  # what that file sets
-    weights: int | None = None  # These are their bytes once loaded, if the slot needs to know.
+    weights: int | None = None  # These are their bytes once loaded, if it is one whole model.
     attention_heads: int | None = None
     architecture: str = ""  # This is the first that its config.json names.
     option_values: dict[str, str] = {}  # These are the few in the options file that we act on.

@@ -170,7 +170,7 @@ def _look_at(
         is_running=running is not None,
     )
     if running and is_in_flux(running, slot, survey):
-        message = "its model looks half copied, so it runs on as it is. "
+        message = "its model looks half copied, or changed just now, so it runs on as it is. "
         message += f"When the copy is whole, reload again or run `trtllmctl restart {slot.name}`."
         kept = changed(survey, facts=running.survey.facts, complete=running.survey.complete)
         kept = changed(kept, files=running.survey.files)

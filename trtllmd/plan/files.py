@@ -41,7 +41,7 @@ _KEY_FLAGS = (
     "--ssl-keyfile",
     "--ssl-certfile",
 )
-_FIRST_PART = re.compile(r"-00001(-of-[0-9]{5}\.gguf)$")
+_FIRST_PART = re.compile(r"-00001(-of-([0-9]{5})\.gguf)$")
 _MAX_FILES, _MAX_READ = 2000, 2**20
 
 
@@ -82,6 +82,9 @@ def unfinished_part(path: str) -> str | None:
 
 
 def _weights_at(path: str) -> list[str]:
+    """Returns the files of a model's weights, or none if one of its parts is missing."""
+    if (split := _FIRST_PART.search(path)) and len(parts_of(path)) < int(split[2]):
+        return []
     names = os.listdir(path) if os.path.isdir(path) else []
     chosen = files_to_load(Wanted(repo="", revision="", cache=""), names)
     return parts_of(path) or [f"{path}/{name}" for name in chosen if name.endswith(_WEIGHTS)]

@@ -12,6 +12,7 @@ from trtllmd.models.weights import is_cut_short
 from trtllmd.plan.blueprint import Blueprint, Survey
 from trtllmd.plan.diff import compare
 from trtllmd.plan.files import changed_files, parts_of
+from trtllmd.plan.unloadable import has_lost_weights
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 _QUIET_SECONDS = 10.0
@@ -36,6 +37,8 @@ def is_in_flux(running: Blueprint, settings: SlotSettings, survey: Survey) -> bo
         return False
     if compare(running, changed(running, survey=survey)).kind != "restarted":
         return False
+    if has_lost_weights(running, after.resolved):
+        return True
     # A copy can stall. If only fingerprints differ, nothing else shows that it is unfinished.
     in_model = _files([path for path in rewritten if path in after.folders])
     if before == after and any(map(_is_unfinished, in_model)):

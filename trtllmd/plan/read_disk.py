@@ -89,7 +89,7 @@ def take_survey(
     if last and (is_damaged or unread or _unreadable(facts) & _readable_llms(last, facts)):
         facts = changed(last, resolved=facts.resolved, hub=facts.hub)
 
-    if slot.model and facts.resolved and (slot.gpu_memory or slot.on_demand or slot.standby):
+    if slot.model and facts.resolved:
         facts = changed(facts, weights=weights_size(facts.resolved))
     files = fingerprints(slot, facts, node)
     if kept and kept != facts.source and complete:

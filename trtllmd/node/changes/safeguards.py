@@ -19,7 +19,7 @@ from trtllmd.plan.blueprint import Blueprint
 from trtllmd.plan.diff import compare, is_same_version
 from trtllmd.plan.fronts import front_ports
 from trtllmd.slot.launch import Launch
-from trtllmd.slot.machine import RUNNING
+from trtllmd.slot.machine import RUNNING, Phase
 from trtllmd.slot.slot import Slot
 from trtllmd.state.records import Batch
 
@@ -35,7 +35,9 @@ class Safeguards:
         self._plan, self._slots, self._gate, self._fronts = plan, slots, gate, fronts
 
     def running(self) -> dict[str, Blueprint]:
-        return {slot.name: slot.blueprint for slot in self._slots if _is_running(slot)}
+        """Returns the slots whose server has its model loaded, awake or asleep."""
+        loaded = (one for one in self._slots if _is_running(one) or one.phase is Phase.SUSPENDED)
+        return {slot.name: slot.blueprint for slot in loaded}
 
     async def emptied_files(self, config: Config, only: str | None) -> list[Problem]:
         """Finds the emptied or missing files that would cost slots, their variables or every key.
@@ -94,7 +96,9 @@ class Safeguards:
                     for one in running
                     if one.name == name or new.assignment.excludes(one.assignment)
                 )
-                if loser := next(losers, None):
+                # A sleeper can wait for GPUs, but it would lose the only good copy of its weights.
+                sleeper = slot.launch if slot and slot.phase is Phase.SUSPENDED else None
+                if loser := next(losers, None if awaited else sleeper):
                     message = f"{obstacle}, so {loser.name} would be stopped for a launch that "
                     message += "can't start. Mend that first, or stop the slot."
                     problems.append(Problem(message, slot=name))

@@ -194,7 +194,7 @@ class Mischief:
             for name in changing & self.hung():
                 sim.begin_abort(name)
             sim.sleep(2)
-        sim.sleep(2)
+        sim.sleep(5)  # A drain also waits for the load that an abort has begun.
         assert (changing, [names for task, names in self.commands if not task.done()]) == (
             set(),
             [],

@@ -96,20 +96,30 @@ class Commands:
         """Cordons the card. With `drain`, it also waits while `decide` moves the servers off."""
         self._events.add("command", f"cordon {gpu.uuid}{' --drain' if drain else ''}", uid=uid)
         new = Cordon(reason=reason or "by an operator", time=time.time(), by_hand=True)
-        self._gpus.set_cordon(gpu.uuid, self._gpus.cordons.get(gpu.uuid, new))
-        copies = [copy for copy in self._slots.on_card(gpu.uuid) if copy.lifecycle.wanted]
-        users = [self._slots[name] for name in dict.fromkeys(copy.name for copy in copies)]
-        stranded = await self._stranded(users) if drain else []
-        if drain and not stranded and (cordon := self._gpus.cordons.get(gpu.uuid)):
-            self._gpus.set_cordon(gpu.uuid, changed(cordon, drains=True))
+        # A caller who leaves while the slots' files are looked at must not call the cordon off.
+        users, stranded = await asyncio.shield(self._set_cordon(gpu, new, drain=drain))
         message, leaving = f"{label(gpu)} is cordoned.", users if drain and not stranded else []
         if users and not leaving:
             message += f" Still on it, until the next start: {', '.join(s.name for s in users)}."
         moves = asyncio.gather(*(self._left(slot, gpu.uuid) for slot in leaving))
-        self._reconciler.run()
         stored, released = self._node_file.flush(), self._gpus.released()
         results, unsaved, _ = await asyncio.gather(moves, stored, released)
         return f"{message} {unsaved}." if unsaved else message, stranded or results
+
+    async def _set_cordon(
+        self, gpu: AssignedGpu, new: Cordon, *, drain: bool
+    ) -> tuple[list[Slot], list[Result]]:
+        """Cordons the card. Returns its slots, and the failures that keep it from being drained."""
+        stranded = await self._stranded(self._users_of(gpu)) if drain else []
+        users, cordon = self._users_of(gpu), self._gpus.cordons.get(gpu.uuid, new)
+        drains = cordon.drains or (drain and not stranded)
+        self._gpus.set_cordon(gpu.uuid, changed(cordon, drains=drains))
+        self._reconciler.run()
+        return users, stranded
+
+    def _users_of(self, gpu: AssignedGpu) -> list[Slot]:
+        names = (copy.name for copy in self._slots.on_card(gpu.uuid) if copy.lifecycle.wanted)
+        return [self._slots[name] for name in dict.fromkeys(names)]
 
     async def _stranded(self, slots: Sequence[Slot]) -> list[Result]:
         """Returns a failure for each healthy server that could start on no card, for its files."""

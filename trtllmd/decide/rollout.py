@@ -30,7 +30,7 @@ from trtllmd.decide.steps import (
     StartBeside,
     Step,
 )
-from trtllmd.decide.ties import leaving_pins, only_in
+from trtllmd.decide.ties import leaving_pins, only_in, pins
 from trtllmd.decide.trials import Trials
 from trtllmd.decide.world import CopyView, Work, World
 from trtllmd.plan.blueprint import Blueprint
@@ -53,6 +53,7 @@ class Rollout:
             if slot in goal.on_trial or world.candidate(slot)
         ]
         self._left = dict.fromkeys(filter(self._is_left, self._aim))
+        self._pins = pins({slot: world.in_force.get(slot) for slot in self._left})
 
     def steps(self) -> list[Step]:
         if steps := self._after_setbacks() or self._for_candidates():
@@ -310,8 +311,8 @@ class Rollout:
 
     def _holders(self, slot: str) -> list[str]:
         """Returns the other slots whose place in the plan overlaps this one's aim."""
-        aim, present = self._aim[slot], {one: self._world.in_force.get(one) for one in self._left}
-        pinned = leaving_pins(aim, present, self._aim) if aim else []
+        aim = self._aim[slot]
+        pinned = leaving_pins(aim, self._pins, self._aim) if aim else []
         return [*self._claimants(slot, Kind.PLANNED), *pinned]
 
     def _takes_way_back(self, slot: str) -> bool:

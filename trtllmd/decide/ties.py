@@ -34,6 +34,7 @@ def _ties(world: World) -> dict[str, set[str]]:
     set_of = {slot: name for name, goal in goals.items() for slot in goal.target}
     given_up = {name: only_in(goal.good, goal.target) for name, goal in goals.items()}
     ties: dict[str, set[str]] = {name: set() for name in goals}
+    pinned = {name: one for name, one in goals.items() if pins(one.good) or pins(one.target)}
     for name, goal in goals.items():
         gained = only_in(goal.target, goal.good)
         others: set[str | None] = {giver for giver in goals if gained & given_up[giver]}
@@ -45,7 +46,7 @@ def _ties(world: World) -> dict[str, set[str]]:
             others.update(set_of.get(claim.slot) for claim in claims)
             others.update(
                 giver
-                for giver, one in goals.items()
+                for giver, one in pinned.items()
                 if leaving_pins(blueprint, one.good, one.target)
                 or leaving_pins(blueprint, one.target, one.good)
             )
@@ -53,6 +54,15 @@ def _ties(world: World) -> dict[str, set[str]]:
             ties[name].add(other)
             ties[other].add(name)
     return ties
+
+
+def pins(batch: Members) -> dict[str, Blueprint]:
+    """Returns the on-demand slots that name their GPUs."""
+    return {
+        name: one
+        for name, one in batch.items()
+        if one and one.settings.on_demand and one.settings.has_pinned_gpus
+    }
 
 
 def leaving_pins(taker: Blueprint, before: Members, after: Members) -> list[str]:
@@ -63,8 +73,8 @@ def leaving_pins(taker: Blueprint, before: Members, after: Members) -> list[str]
     taken = promised(taker.assignment).gpu_ids
     return [
         name
-        for name, old in before.items()
-        if old and old.settings.on_demand and old.settings.has_pinned_gpus and name != taker.name
+        for name, old in pins(before).items()
+        if name != taker.name
         if (new := after.get(name)) and taken & old.assignment.gpu_ids - new.assignment.gpu_ids
     ]
 
